@@ -1,0 +1,1 @@
+"""Tasks: data sets, rewards, environments and tools. Nothing here imports torch."""

@@ -1,0 +1,98 @@
+"""What the episode loop and an environment worker say to each other.
+
+Everything here is text and JSON values: an environment worker has no tokenizer. A failure of the user's code comes
+back as a value with `error` set, never as an exception.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+Message = dict[str, Any]  # role and content, and whatever else the chat template reads
+
+
+class TaskError(Exception):
+    """The user's data, reward or environment cannot be used. The message names cause, place and remedy."""
+
+
+class SessionLost(Exception):
+    """The process that held an episode's environment is gone, so the episode must start again."""
+
+
+@dataclass(frozen=True)
+class Row:
+    prompt: str | list[Message]  # after the system prompt and the prompt template were applied
+    answer: Any  # None where the source has none
+    columns: dict[str, Any]  # the row as it was read
+
+    def to_json(self) -> str:
+        return json.dumps([self.prompt, self.answer, self.columns])
+
+    @classmethod
+    def from_json(cls, text: str) -> Row:
+        return cls(*json.loads(text))
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One turn of the policy, decoded."""
+
+    text: str  # without the stop token; thinking and tool-call markers are kept
+    reasoning: str
+    final: str  # the text after the thinking; empty if that never closed
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A finished episode, to be scored."""
+
+    source: str
+    row: Row
+    reply: Reply  # the last one, with the episode's finish reason
+    messages: list[Message]  # the whole conversation, the last reply included
+    completion_ids: list[int]  # every sampled token
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float | None  # the weighted sum; None if any reward failed
+    rewards: dict[str, float] = field(default_factory=dict)  # by name and unweighted, with any extras to log
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How a multi-turn episode starts."""
+
+    session: str  # names the environment from here on, for any rollout worker
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """An environment's answer to one turn."""
+
+    messages: list[Message]  # the observation
+    reward: float = 0.0
+    done: bool = False
+    context: list[Message] | None = None  # replaces the whole conversation, in place of `messages`
+    error: str | None = None
+
+
+class Environments(Protocol):
+    """One environment worker, or a pool of them."""
+
+    async def score(self, attempt: Attempt) -> Score: ...
+
+    async def reset(self, source: str, row: Row, seed: int) -> Opening: ...
+
+    async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
+        """Asking for the latest turn again gives the same answer and does not step twice. May raise SessionLost."""
+
+    async def end(self, session: str) -> None:
+        """Free the environment. An unknown session is ignored."""

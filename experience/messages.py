@@ -1,0 +1,101 @@
+"""What the store and a rollout worker say to each other.
+
+A worker sends one report at a time, and each holds only what is new. Adding up an episode's reports gives all that
+another worker needs to carry on with it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from experience.records import NOT_SAMPLED, Outcome, Prompt
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn. Training sets the first two alone."""
+
+    temperature: float = 1.0  # 0 is greedy, for evaluation
+    max_new_tokens: int = 512  # for one turn
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    repetition_penalty: float = 1.0
+
+
+@dataclass
+class Span:
+    """Tokens appended to one segment of an episode."""
+
+    segment: int
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    versions: NDArray[np.int32]
+
+
+@dataclass
+class Progress:
+    """What one episode has gained since its last report or, in an assignment, since it began."""
+
+    group_id: int
+    member: int
+    spans: list[Span] = field(default_factory=list)
+    state: str | None = None  # JSON that only the episode loop reads; None leaves it as it was
+    outcome: Outcome | None = None
+    restarted: bool = False  # its environment was lost: everything before this report is void
+
+    def absorb(self, later: Progress) -> None:
+        if later.restarted:
+            self.spans, self.state, self.restarted = [], None, True
+        self.spans += later.spans
+        self.state = self.state if later.state is None else later.state
+        self.outcome = later.outcome
+
+    def merged(self) -> list[Span]:
+        """One span for each segment, in order."""
+        by_segment: dict[int, list[Span]] = {}
+        for span in self.spans:
+            by_segment.setdefault(span.segment, []).append(span)
+        return [
+            Span(
+                segment,
+                np.concatenate([span.tokens for span in spans]),
+                np.concatenate([span.logprobs for span in spans]),
+                np.concatenate([span.versions for span in spans]),
+            )
+            for segment, spans in by_segment.items()
+        ]
+
+    @property
+    def newest_version(self) -> int:
+        return max((int(span.versions.max(initial=NOT_SAMPLED)) for span in self.spans), default=NOT_SAMPLED)
+
+
+@dataclass
+class Assignment:
+    """The unfinished episodes of one group, for one worker."""
+
+    group_id: int  # negative for evaluation
+    prompt: Prompt
+    sampling: Sampling
+    deadline: int  # the last step that may train it; the nearest is sampled first
+    episodes: list[Progress]
+    row: str = ""  # the prompt's row, as `envs.protocol.Row.to_json` gives it
+
+
+@dataclass
+class Orders:
+    """The store's answer to a worker's poll. It assigns only what the worker's reported version may sample."""
+
+    head: int  # the newest announced version
+    assignments: list[Assignment] = field(default_factory=list)
+    cancelled: list[int] = field(default_factory=list)  # group ids
+
+
+@dataclass
+class Report:
+    version: int  # the version that the engine serves
+    progress: list[Progress] = field(default_factory=list)
+    waiting: int = 0  # episodes that wait for an environment or a reward, and so leave the engine room

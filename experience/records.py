@@ -1,0 +1,81 @@
+"""Settled episodes, as the learner and the log see them.
+
+Token ids are only ever appended. Every per-token array of a segment has the same length, and position `i` describes
+`tokens[i]` itself: its log-probability is that of drawing it after `tokens[:i]`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+NOT_SAMPLED = -1  # the version of a prompt or environment token
+
+
+@dataclass
+class Segment:
+    """One context and what was sampled in it: a row of the log. An episode whose context was rewritten has several."""
+
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]  # of the distribution really drawn from; 0 where not sampled
+    versions: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]  # sampled, and in an episode that is trained; never at position 0
+    advantages: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply of the policy. An episode's turns cover its sampled tokens, in order."""
+
+    tokens: int
+    reward: float = 0.0
+
+
+@dataclass
+class Outcome:
+    """How an episode ended."""
+
+    finish_reason: str  # stop, length, max_turns, timeout, error or unfinished
+    reward: float | None  # the sum of its turns' rewards; None leaves it unscored, with the cause in info["error"]
+    rewards: dict[str, float] = field(default_factory=dict)  # by name, before weighting
+    turns: list[Turn] = field(default_factory=list)
+    info: dict[str, Any] = field(default_factory=dict)  # JSON values only
+
+
+@dataclass
+class Episode:
+    member: int
+    segments: list[Segment]
+    outcome: Outcome
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(int(segment.loss_mask.sum()) for segment in self.segments)
+
+    @property
+    def sampled_versions(self) -> NDArray[np.int32]:
+        versions = np.concatenate([segment.versions for segment in self.segments])
+        return versions[versions != NOT_SAMPLED]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of a source, in one epoch."""
+
+    source: str
+    epoch: int
+    prompt_id: int
+
+
+@dataclass
+class Group:
+    """The episodes sampled for one prompt."""
+
+    group_id: int
+    prompt: Prompt
+    floor: int  # no token is from an older version
+    temperature: float  # fixed at admission, so that it outlives a change of the recipe
+    episodes: list[Episode]

@@ -1,0 +1,1 @@
+"""Training: packing, objectives, sharding and optimizer state."""

@@ -1,0 +1,1 @@
+"""Sampling: engines behind one protocol, chat rendering and the episode loop."""

@@ -1,0 +1,48 @@
+"""What the episode loop asks of an engine.
+
+Every token comes with the log-probability of the distribution it was drawn from, and with the version that gave that
+distribution. An update never ends a request: it goes on, with its remaining budget, under the new weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from experience.messages import Sampling
+
+if TYPE_CHECKING:
+    from weight_sync.host_copy import HostCopy, Patch
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: Sequence[int]  # the whole context
+    sampling: Sampling  # its `max_new_tokens` is what this request may still add, at least 1
+    stop_ids: frozenset[int]
+    seed: int
+    priority: int = 0  # the lowest is served first
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Tokens that one version sampled. A stop token is included like any other."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    version: int
+    finish_reason: str | None = None  # `stop` or `length`, on the last chunk; `stop` where both hold
+
+
+class Engine(Protocol):
+    version: int
+    weights: HostCopy  # deltas are decoded and verified against this before the engine sees them
+
+    def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        """Closing the generator, or cancelling its reader, aborts the request. An engine's failure is raised here."""
+
+    async def update(self, version: int, patches: Sequence[Patch]) -> None:
+        """Pause, write the patches in order, resume. After a failure the engine never samples again."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,43 @@
+"""Settings and fixtures for every test. Ray and vLLM stay on this machine and report nothing."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.tiny import tiny_model
+
+os.environ.update(
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OMP_NUM_THREADS="1",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """`model_folder("qwen3", tie_word_embeddings=True)`: a tiny model, built once. Do not change the folder."""
+
+    @functools.cache
+    def build(kind="llama", **settings):
+        return tiny_model(tmp_path_factory.mktemp(kind), kind, **settings)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder that holds `gsm8k/` and `humaneval/`, which are not ours to ship."""
+    folder = Path(os.environ.get("OFFBEAT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("set OFFBEAT_TEST_DATA to a folder with gsm8k/ and humaneval/")
+    return folder

@@ -1,0 +1,1 @@
+"""Weight versions: diff, code, verify and apply them, and load any of them as a model."""
