@@ -1,0 +1,230 @@
+"""The published versions on disk: a delta for each, and now and then an anchor that stands alone.
+
+A link exists once its manifest does. Every file is written aside, synced and then linked into place, and none is ever
+changed, so a crash leaves whole links and unpublished litter. Version 0 is the source model and needs no link.
+One process writes; any number may read, and opening writes nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from weight_sync.codec import FORMAT, checksum
+from weight_sync.config import WeightsError
+
+MANIFEST = "manifest.json"
+_FOLDER = re.compile(r"(\d{8,})\.(delta|anchor)")
+_Key = tuple[int, bool]  # version, anchor
+_Parts = dict[str, int]  # checksum -> bytes, in the order written
+
+
+@dataclass(frozen=True)
+class Link:
+    version: int
+    anchor: bool  # an anchor gives its version from any state; a delta, from the version before
+    parts: int
+    bytes: int
+    dense_bytes: int
+
+
+class Chain:
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self._links: dict[_Key, Link] = {}
+        self._checksums: dict[_Key, list[str]] = {}
+        self._unpublished: dict[_Key, _Parts] = {}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """See what the writer has published and pruned since this reader opened the chain."""
+        found = set(self._folders())
+        self._links = {key: link for key, link in self._links.items() if key in found}
+        for key in found - self._links.keys():
+            self._load(key)
+
+    @property
+    def head(self) -> int:
+        return max((version for version, _ in self._links), default=0)
+
+    @property
+    def oldest(self) -> int:
+        """Every version from this one to the head can be rebuilt."""
+        kept, version = set(self.versions()), self.head
+        while version - 1 in kept:
+            version -= 1
+        return version
+
+    @property
+    def size(self) -> int:
+        """Bytes in all published parts."""
+        return sum(link.bytes for link in self._links.values())
+
+    def links(self) -> list[Link]:
+        return [self._links[key] for key in sorted(self._links)]
+
+    def versions(self) -> list[int]:
+        """Those that can be rebuilt. Version 0, the source model, always can."""
+        kept = {0}
+        for version, anchor in sorted(self._links):
+            if anchor or version - 1 in kept:
+                kept.add(version)
+        return sorted(kept)
+
+    def route(self, have: int | None, want: int) -> list[Link]:
+        """The links with the fewest bytes that lead from version `have` (None: any state) to `want`."""
+        if want == have:
+            return []
+        if not 0 <= want <= self.head:
+            raise WeightsError(f"{self.folder} has no version {want}: the newest is {self.head}.")
+        routes: list[list[Link]] = []
+        later: list[Link] = []  # the deltas after `version`, newest first
+        for version in range(want, -1, -1):
+            if version == have:
+                routes.append(later[::-1])
+                break
+            # An older anchor is as large as this one and has more deltas to follow it.
+            if (version, True) in self._links and not routes:
+                routes.append([self._links[version, True], *reversed(later)])
+            if (version, False) not in self._links:
+                break
+            later.append(self._links[version, False])
+        if routes:
+            return min(routes, key=lambda route: sum(link.bytes for link in route))
+        if want in self.versions():
+            raise WeightsError(
+                f"{self.folder} has no anchor that leads to version {want}. Load the source model and route from 0."
+            )
+        raise WeightsError(
+            f"{self.folder} no longer holds version {want}: it was pruned, or its files are gone. Choose one from"
+            f" {self.oldest} to {self.head}; a larger weight_sync.keep_gb keeps more."
+        )
+
+    def read(self, link: Link, index: int) -> bytes:
+        key = link.version, link.anchor
+        if key not in self._links:
+            raise WeightsError(f"{self._path(key)} is not in the chain: it was pruned. Ask for a new route.")
+        expected = self._checksums[key][index]
+        path = self._path(key) / f"{expected}.part"
+        try:
+            part = path.read_bytes()
+        except FileNotFoundError:
+            raise WeightsError(f"{path} is missing: it was pruned or deleted. Use another version.") from None
+        if checksum(part) != expected:
+            raise WeightsError(f"{path} is damaged: it does not match its checksum. Restore it from a backup.")
+        return part
+
+    def parts(self, link: Link) -> Iterator[bytes]:
+        """Read a link's parts one at a time."""
+        return (self.read(link, index) for index in range(link.parts))
+
+    def write_part(self, version: int, part: bytes, anchor: bool = False) -> None:
+        """Store one part of a link that is yet to be published. The same part twice counts once."""
+        key = self._writable(version, anchor)
+        digest = checksum(part)
+        path = self._path(key) / f"{digest}.part"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            _write_once(path, part)
+        self._unpublished.setdefault(key, {})[digest] = len(part)
+
+    def publish(self, version: int, dense_bytes: int, anchor: bool = False) -> Link:
+        """Make the parts written for `version` a link, durably."""
+        key = self._writable(version, anchor)
+        folder, parts = self._path(key), self._unpublished.get(key)
+        if not parts:
+            raise WeightsError(f"Cannot publish {folder}: no part was written.")
+        if {path.stem for path in folder.glob("*.part")} != parts.keys():
+            raise WeightsError(f"Cannot publish {folder}: another writer left parts there. Discard it and write again.")
+        fields = {
+            "format": FORMAT,
+            "version": version,
+            "anchor": anchor,
+            "dense_bytes": dense_bytes,
+            "parts": [{"checksum": digest, "bytes": size} for digest, size in parts.items()],
+        }
+        for synced in (folder, self.folder, self.folder.parent):
+            sync_path(synced)
+        _write_once(folder / MANIFEST, json.dumps(fields, indent=1).encode())
+        try:
+            sync_path(folder)
+        except OSError:
+            (folder / MANIFEST).unlink()
+            raise
+        del self._unpublished[key]
+        self._load(key)
+        return self._links[key]
+
+    def discard_unpublished(self) -> None:
+        """Delete what a crash, or a learner that has been replaced, left without a manifest."""
+        self._unpublished.clear()
+        for key in self._folders():
+            if not (self._path(key) / MANIFEST).exists():
+                shutil.rmtree(self._path(key))
+
+    def prune(self, keep_from: int) -> None:
+        """Delete what no version from `keep_from` on needs: all that leads up to the last anchor at or before it."""
+        base = max((version for version, anchor in self._links if anchor and version <= keep_from), default=0)
+        for key in sorted(self._links):
+            if key < (base, True):
+                (self._path(key) / MANIFEST).unlink()
+                del self._links[key], self._checksums[key]
+                sync_path(self._path(key))  # the manifest must be gone before any of its parts is
+                shutil.rmtree(self._path(key))
+
+    def _writable(self, version: int, anchor: bool) -> _Key:
+        key = version, anchor
+        if (self._path(key) / MANIFEST).exists():
+            raise WeightsError(f"{self._path(key)} is already published, and a version is never written twice.")
+        if version < 0 or (not anchor and version != self.head + 1):
+            raise WeightsError(f"Cannot write version {version} to {self.folder}: the next is {self.head + 1}.")
+        return key
+
+    def _path(self, key: _Key) -> Path:
+        return self.folder / f"{key[0]:08d}.{'anchor' if key[1] else 'delta'}"
+
+    def _folders(self) -> list[_Key]:
+        names = os.listdir(self.folder) if self.folder.exists() else []
+        return [(int(match[1]), match[2] == "anchor") for match in map(_FOLDER.fullmatch, names) if match]
+
+    def _load(self, key: _Key) -> None:
+        path = self._path(key) / MANIFEST
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format"] != FORMAT:
+                raise WeightsError(
+                    f"{path} has format {fields['format']}; this release reads {FORMAT}. Upgrade Offbeat."
+                )
+            parts = {str(part["checksum"]): int(part["bytes"]) for part in fields["parts"]}
+            if (fields["version"], fields["anchor"]) != key or not parts:
+                raise ValueError("it does not describe its folder")
+            self._links[key] = Link(*key, len(parts), sum(parts.values()), int(fields["dense_bytes"]))
+            self._checksums[key] = list(parts)
+        except FileNotFoundError:
+            pass  # unpublished, or being pruned
+        except (ValueError, TypeError, KeyError) as error:
+            raise WeightsError(f"{path} is damaged ({error}). Restore it from a backup.") from error
+
+
+def sync_path(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _write_once(path: Path, data: bytes) -> None:
+    aside = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        aside.write_bytes(data)
+        sync_path(aside)
+        os.link(aside, path)  # unlike a rename, this fails if the name is taken
+    finally:
+        aside.unlink(missing_ok=True)

@@ -1,0 +1,82 @@
+"""Any kept version as a model in memory, or as a Hugging Face folder that appears whole or not at all."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from weight_sync.chain import Chain, sync_path
+from weight_sync.config import ModelConfig, WeightsError, WeightSyncConfig
+from weight_sync.host_copy import HostCopy
+from weight_sync.lora import adapter_files, merge_adapters
+from weight_sync.model import load_model, published_parameters, quiet
+from weight_sync.source import companion_files, resolve
+
+
+def load_version(model: ModelConfig, sync: WeightSyncConfig, chain: Chain, version: int, dtype: torch.dtype) -> Any:
+    """A transformers model that holds `version` in `dtype`, verified link by link."""
+    route = chain.route(0, version)
+    published = getattr(torch, sync.dtype)
+    # Deltas are checked against exact bit patterns, which only these two dtypes are sure to hold.
+    module = load_model(model, sync, published if dtype == published else torch.float32)
+    parameters = published_parameters(module)
+    if route:
+        weights = HostCopy(parameters, sync)
+        for link in route:
+            weights.apply(link.version, chain.parts(link))
+        for name, parameter in parameters.items():
+            parameter.data = weights.tensors.pop(name).to(dtype)
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    module.config.dtype = dtype
+    return module
+
+
+def export(
+    model: ModelConfig, sync: WeightSyncConfig, chain: Chain, version: int, out: Path, merge: bool = False
+) -> None:
+    """Write `version` to the new or empty folder `out`. A LoRA run gives its adapter or, with `merge`, an fp32 model."""
+    out = Path(out).resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise WeightsError(f"{out} already exists, and nothing is overwritten. Name a new or empty folder.")
+    merge = merge and model.lora.rank > 0
+    # Most of an adapter's update is below the resolution of a 16-bit weight.
+    module = load_version(model, sync, chain, version, torch.float32 if merge else getattr(torch, sync.dtype))
+    aside = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        aside.mkdir(parents=True)
+        _write(module, model, aside, merge)
+        for path in [*aside.rglob("*"), aside]:
+            sync_path(path)
+        aside.rename(out)  # fails if `out` has gained a file meanwhile
+        sync_path(out.parent)
+    except (OSError, SafetensorError) as error:
+        raise WeightsError(f"Cannot write {out} ({error}). Check the free space and the permissions.") from error
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def _write(module: Any, model: ModelConfig, folder: Path, merge: bool) -> None:
+    source = resolve(model)
+    if model.lora.rank and not merge:
+        adapter_files(model, published_parameters(module), folder)
+    else:
+        if merge:
+            merge_adapters(module)
+        # transformers refuses to save some generation settings that it loads; the source's file is copied below.
+        if (source / "generation_config.json").is_file():
+            module.generation_config = GenerationConfig()
+        with quiet():
+            module.save_pretrained(folder)
+    for path in companion_files(source):
+        if path.name != "config.json":
+            target = folder / path.relative_to(source)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
