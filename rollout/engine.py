@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from experience.messages import Sampling
+from rollout.config import RolloutError
 
 if TYPE_CHECKING:
     from weight_sync.host_copy import HostCopy, Patch
@@ -25,9 +26,20 @@ class Request:
     priority: int = 0  # the lowest is served first
 
 
+def check_request(request: Request, vocabulary: int) -> None:
+    """Refuse, for this request alone, what would otherwise bring down the whole batch."""
+    if not len(request.tokens) or request.sampling.max_new_tokens < 1:
+        raise RolloutError("A request needs at least one token of context and room for one new token.")
+    if min(request.tokens) < 0 or max(request.tokens) >= vocabulary:
+        raise RolloutError(
+            f"A prompt holds a token id outside the model's {vocabulary} embeddings. "
+            "Check that the tokenizer in model.name belongs to the model."
+        )
+
+
 @dataclass(frozen=True)
 class Chunk:
-    """Tokens that one version sampled. A stop token is included like any other."""
+    """Tokens that one version sampled. A stop token is included like any other; a greedy one has log-probability 0."""
 
     tokens: list[int]
     logprobs: list[float]

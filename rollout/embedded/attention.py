@@ -1,0 +1,145 @@
+"""Attention for the new tokens of many sequences laid end to end, over keys and values kept in slots.
+
+Each layer writes all its new keys before any is read, so a sequence may extend a prefix computed in the same pass.
+Padding exists only here, and only among runs of about the same size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface
+
+NAME = "offbeat_flat"
+# Arguments that would change the result, and that this attention does not implement.
+UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi", "indices")
+
+
+@dataclass(frozen=True)
+class Run:
+    """The last `count` tokens of `path`, which are the rows from `row` on."""
+
+    row: int
+    count: int
+    path: list[int]
+
+
+class Pool:
+    """Keys and values by slot: two tensors [capacity, heads, width] for each layer, made at first use."""
+
+    def __init__(self) -> None:
+        self.capacity = 0
+        self.windowed = False  # some layer has asked for a sliding window
+        self.tensors: list[torch.Tensor] = []
+
+    def write(self, index: int, slots: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        if index == len(self.tensors):
+            self.tensors.append(new.new_empty(0, *new.shape[1:]))
+        if len(old := self.tensors[index]) < self.capacity:
+            self.tensors[index] = new.new_empty(self.capacity, *new.shape[1:])
+            self.tensors[index][: len(old)] = old
+        return self.tensors[index].index_copy_(0, slots, new)
+
+
+class Batch:
+    """Runs padded to one shape. Padding repeats a run's own last query and key, so it reads nothing unwritten."""
+
+    def __init__(self, runs: list[Run], device: torch.device) -> None:
+        counts, lengths = np.array([[run.count, len(run.path)] for run in runs]).T[:, :, None]
+        self.size, self.queries, self.keys = len(runs), int(counts.max()), int(lengths.max())
+        slots = np.empty((self.size, self.keys), np.int64)
+        for line, run in zip(slots, runs, strict=True):
+            line[: len(run.path)], line[len(run.path) :] = run.path, run.path[-1]
+        offsets = np.minimum(np.arange(self.queries), counts - 1)
+        self.slots = torch.as_tensor(slots.ravel(), device=device)
+        self.rows = torch.as_tensor((np.array([[run.row] for run in runs]) + offsets).ravel(), device=device)
+        self._positions = torch.as_tensor(lengths - counts + offsets, device=device)
+        self._masks: dict[tuple[int | None, int], torch.Tensor] = {}
+
+    def attend(
+        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None, window: int | None
+    ) -> torch.Tensor:
+        """`query` is [rows, heads, width]; the result is [size * queries, heads, width]."""
+        heads, shared = query.shape[1], keys.shape[1]
+        group = heads // shared
+        # The heads that share a key head become further queries of it, so that keys are never repeated.
+        query = query.index_select(0, self.rows).view(self.size, self.queries, shared, group, -1)
+        query = query.transpose(1, 2).flatten(2, 3)
+        keys, values = (
+            pool.index_select(0, self.slots).view(self.size, self.keys, shared, -1).transpose(1, 2)
+            for pool in (keys, values)
+        )
+        mask = self._mask(window, group, query.dtype)
+        mixed = torch.nn.functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        return mixed.unflatten(2, (self.queries, group)).transpose(1, 2).reshape(len(self.rows), heads, -1)
+
+    def _mask(self, window: int | None, group: int, dtype: torch.dtype) -> torch.Tensor:
+        if (window, group) not in self._masks:
+            positions = self._positions.repeat_interleave(group, 1)[:, None, :, None]
+            behind = positions - torch.arange(self.keys, device=positions.device)
+            hidden = (behind < 0) | (behind >= (window or self.keys))
+            self._masks[window, group] = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+        return self._masks[window, group]
+
+
+def _batches(runs: list[Run], most_keys: int) -> Iterator[list[Run]]:
+    """Runs of like size, at most `most_keys` padded keys at a time (or one run)."""
+    batch: list[Run] = []
+    for run in sorted(runs, key=lambda run: ((run.count - 1).bit_length(), len(run.path)), reverse=True):
+        if batch:
+            longest = len(batch[0].path)
+            alike = (run.count - 1).bit_length() == (batch[0].count - 1).bit_length()
+            if not alike or longest > 2 * len(run.path) + 32 or longest * (len(batch) + 1) > most_keys:
+                yield batch
+                batch = []
+        batch.append(run)
+    yield batch
+
+
+class Layout:
+    """What every layer of one forward pass needs to know about its rows."""
+
+    def __init__(self, pool: Pool, runs: list[Run], device: torch.device) -> None:
+        self.pool, self.layers = pool, 0
+        self.slots = torch.tensor([slot for run in runs for slot in run.path[-run.count :]], device=device)
+        # On CPU the gathered keys should stay in the processor's cache; on a GPU, launches should be few.
+        parts = list(_batches(runs, 512 if device.type == "cpu" else 1 << 17))
+        self.batches = [Batch(part, device) for part in parts]
+        places, start = np.empty(len(self.slots), np.int64), 0
+        for part, batch in zip(parts, self.batches, strict=True):
+            for run in part:
+                places[run.row : run.row + run.count] = np.arange(start, start + run.count)
+                start += batch.queries
+        self.places = torch.as_tensor(places, device=device)  # each row's place among the padded results
+
+
+def flat_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    flat_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [1, heads, rows, width] and gives [1, rows, heads, width], as transformers expects."""
+    if attention_mask is not None or any(others.get(name) is not None for name in UNSUPPORTED):
+        raise NotImplementedError("its attention has a bias, a cap or sinks")
+    layout, pool = flat_layout, flat_layout.pool
+    keys = pool.write(2 * layout.layers, layout.slots, key[0].transpose(0, 1))
+    values = pool.write(2 * layout.layers + 1, layout.slots, value[0].transpose(0, 1))
+    layout.layers += 1
+    pool.windowed |= sliding_window is not None
+    query = query[0].transpose(0, 1).contiguous()
+    mixed = torch.cat([batch.attend(query, keys, values, scaling, sliding_window) for batch in layout.batches])
+    return mixed.index_select(0, layout.places)[None], None
+
+
+AttentionInterface.register(NAME, flat_attention)

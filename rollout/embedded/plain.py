@@ -1,0 +1,80 @@
+"""The slow runner, for any model: one sequence at a time, on the model's own kind of cache.
+
+Such a cache cannot be cut back, so only whole prompts are shared: each stream goes on from a copy of its prompt's.
+"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from rollout.embedded.stream import Stream
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# How much a model's cache can be trusted to take at once, once it holds something.
+Feeding = Literal["chunks", "tokens", "uncached"]
+
+
+@dataclass
+class State:
+    cache: Any = None
+    length: int = 0
+    logits: torch.Tensor | None = None  # after `length` tokens
+
+
+class PlainRunner:
+    def __init__(self, module: PreTrainedModel, feeding: Feeding, prefill: int) -> None:
+        self.module, self.feeding, self.prefill = module, feeding, prefill
+        accepted = inspect.signature(module.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in accepted), CACHE_NAMES[0])
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        self._states: dict[Stream, State] = {}
+        self._prompts: dict[tuple[int, ...], State] = {}  # kept while a stream with that prompt runs
+
+    def advance(self, streams: Sequence[Stream]) -> tuple[list[Stream], list[int], torch.Tensor]:
+        prompts = {stream: tuple(stream.tokens[: stream.prompt_length]) for stream in streams}
+        self._states = {stream: self._states[stream] for stream in streams if stream in self._states}
+        self._prompts = {prompt: self._prompts[prompt] for prompt in prompts.values() if prompt in self._prompts}
+        ready, logits, budget = [], [], self.prefill
+        for stream, prompt in prompts.items():
+            if stream not in self._states:
+                if budget <= 0:
+                    continue
+                if prompt not in self._prompts:
+                    self._prompts[prompt] = self._feed(State(), prompt)
+                    budget -= len(prompt)
+                self._states[stream] = copy.deepcopy(self._prompts[prompt])
+                budget -= stream.sampled
+            ready.append(stream)
+            logits.append(self._feed(self._states[stream], stream.tokens).logits)
+        return ready, list(range(len(ready))), torch.stack(logits)
+
+    def invalidate(self, keep_running: bool) -> None:
+        self._prompts.clear()
+        if not keep_running:
+            self._states.clear()
+
+    def _feed(self, state: State, tokens: Sequence[int]) -> State:
+        while state.length < len(tokens):
+            start, end = state.length, len(tokens)
+            if self.feeding == "uncached":
+                start = 0
+            elif self.feeding == "chunks":
+                end = min(end, start + self.prefill)
+            elif start:
+                end = start + 1
+            output = self.module(
+                input_ids=torch.tensor([tokens[start:end]], device=self.module.device),
+                use_cache=self.feeding != "uncached",
+                **({self._cache_name: state.cache} if start else {}),
+                **self._last_only,
+            )
+            state.cache = next((output[name] for name in CACHE_NAMES if name in output), None)
+            state.length, state.logits = end, output.logits[0, -1].clone()
+        return state

@@ -1,0 +1,43 @@
+"""One request in progress, and what the engine asks of the code that runs the model for it."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from rollout.engine import Request
+
+
+class Stream:
+    """Only the compute thread changes one."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = [int(token) for token in request.tokens]
+        self.prompt_length = len(self.tokens)
+        self.random = random.Random(int(request.seed) % 2**64)  # its own draws, whoever shares the batch
+
+    @property
+    def sampled(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def append(self, token: int) -> str | None:
+        """Add a sampled token. Gives the finish reason if it is the last."""
+        self.tokens.append(token)
+        if token in self.request.stop_ids:
+            return "stop"
+        return "length" if self.sampled >= self.request.sampling.max_new_tokens else None
+
+
+class Runner(Protocol):
+    def advance(self, streams: Sequence[Stream]) -> tuple[list[Stream], list[int], torch.Tensor]:
+        """Do a bounded amount of work for `streams`, the most urgent first, and let go of all others.
+
+        Gives those whose next token can now be drawn, the row of each, and logits [rows, vocabulary].
+        """
+
+    def invalidate(self, keep_running: bool) -> None:
+        """The weights have changed. With `keep_running`, streams that have sampled a token keep their cache."""

@@ -1,0 +1,58 @@
+"""Choose an engine and open it. Importing this loads neither torch nor vLLM."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+
+from rollout.config import RolloutConfig, RolloutError
+from rollout.engine import Engine
+from weight_sync.config import ModelConfig, WeightSyncConfig
+
+
+def choose_engine(config: RolloutConfig, gpus: float) -> tuple[str, str]:
+    """The engine for a worker that has `gpus` GPUs, and the reason."""
+    installed = find_spec("vllm") is not None
+    if config.engine != "auto":
+        name, why = str(config.engine), "set by rollout.engine"
+    elif not gpus:
+        name, why = "embedded", "the rollout workers have no GPU"
+    elif not installed:
+        name, why = "embedded", "vLLM is not installed"
+    else:
+        name, why = "vllm", "vLLM is installed and the rollout workers have a GPU"
+
+    if name == "vllm" and not installed:
+        raise RolloutError(
+            "rollout.engine is vllm, but vLLM is not installed. "
+            "Run `pip install 'offbeat[vllm]'`, or set rollout.engine=embedded."
+        )
+    if name == "embedded":
+        for key, used in ("tensor_parallel", config.tensor_parallel > 1), ("engine_options", config.engine_options):
+            if used:
+                raise RolloutError(
+                    f"rollout.{key} needs vLLM, but the engine is the embedded one ({why}). "
+                    f"Set rollout.engine=vllm, or remove rollout.{key}."
+                )
+    return name, why
+
+
+async def open_engine(
+    name: str,
+    model: ModelConfig,
+    sync: WeightSyncConfig,
+    config: RolloutConfig,
+    threads: int,
+    gpus: float | None = None,
+) -> Engine:
+    """An engine that serves version 0. `gpus` is the worker's share; None takes a whole GPU if one is visible."""
+    if name == "embedded":
+        from rollout.embedded.engine import EmbeddedEngine
+
+        return await EmbeddedEngine.open(model, sync, config, threads, gpus)
+    if name != "vllm":
+        raise RolloutError(f"rollout.engine: there is no engine named {name!r}. Use vllm or embedded.")
+    if find_spec("vllm") is None:
+        raise RolloutError("vLLM is not installed on this rollout node. Run `pip install 'offbeat[vllm]'` there.")
+    from rollout.vllm_engine.engine import VllmEngine
+
+    return await VllmEngine.open(model, sync, config, threads, gpus)
