@@ -1,0 +1,71 @@
+"""From the version that a worker holds to the one that the store announced.
+
+Every link is decoded and verified against the host copy, in a thread, while generation goes on. The engine sees only
+the replacement values, of all pending versions at once.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING, Protocol
+
+from weight_sync.chain import Link
+from weight_sync.config import WeightsError
+
+if TYPE_CHECKING:
+    from weight_sync.host_copy import HostCopy, Patch
+
+ATTEMPTS = 3
+RETRY_DELAY = 0.1  # seconds
+
+
+class Versions(Protocol):
+    async def route(self, have: int | None, want: int) -> list[Link]:
+        """As `Chain.route`, WeightsError included."""
+
+    async def parts(self, link: Link) -> list[bytes]: ...
+
+
+async def fetch_patches(store: Versions, weights: HostCopy, want: int) -> list[Patch]:
+    """Bring `weights` to version `want`, and give what brings an engine there from the version that they were."""
+    patches: list[Patch] | None = []  # None once they outweigh the model, as after a long absence
+    failures: list[WeightsError] = []
+    while weights.version != want:
+        try:
+            for link in await _route(store, weights.version, want, suspect=bool(failures)):
+                changes = await asyncio.to_thread(weights.apply, link.version, await store.parts(link))
+                if patches is not None:
+                    patches += changes
+                    patches = patches if _size(patches) <= weights.dense_bytes else None
+            if weights.version != want:
+                raise WeightsError(f"The store's route to version {want} ends at {weights.version}.")
+        except WeightsError as error:
+            failures.append(error)
+            if len(failures) == ATTEMPTS:
+                raise failures[0] from None
+            await asyncio.sleep(RETRY_DELAY)
+    return _whole(weights) if patches is None else patches
+
+
+async def _route(store: Versions, have: int, want: int, suspect: bool) -> list[Link]:
+    """After a failure either the bytes or our copy was bad, and an anchor mends both."""
+    if suspect:
+        try:
+            return await store.route(None, want)
+        except WeightsError:
+            pass
+    return await store.route(have, want)
+
+
+def _size(patches: list[Patch]) -> int:
+    return sum(patch.values.nbytes + (0 if patch.indices is None else patch.indices.nbytes) for patch in patches)
+
+
+def _whole(weights: HostCopy) -> list[Patch]:
+    """Views of the host copy, which stays as it is until the engine's update has returned."""
+    from weight_sync.host_copy import Patch
+
+    return [
+        Patch(name, weights.shapes[name], weights.starts[name], None, tensor.view(-1))
+        for name, tensor in weights.tensors.items()
+    ]

@@ -1,0 +1,174 @@
+"""Between text and token ids.
+
+Only what the policy did not sample is ever encoded. Decoded text is a view for rewards, environments and the template;
+it becomes ids again only as the unsampled context of a new segment.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from envs.protocol import Message, Reply
+from envs.thinking import MARKERS, split_thinking
+from rollout.config import RolloutConfig, RolloutError
+from weight_sync.config import ModelConfig
+from weight_sync.source import resolve
+
+Tools = list[dict[str, Any]] | None
+
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+NO_LIMIT = 2**31 - 1  # for a model with no positions to run out of
+BATCH = 1024  # prompts tokenized at once: enough for the tokenizer's threads, little memory
+LEAD_IN = 24  # tokens at the end of a prompt in which a template may have opened the thinking
+STAND_IN = "offbeat0reply0stand0in"  # no template trims, escapes or splits this
+
+
+class TemplateError(RolloutError):
+    """One conversation cannot be rendered. Unlike an engine's failure, it costs only its episode."""
+
+
+class Chat:
+    def __init__(self, model: ModelConfig, config: RolloutConfig) -> None:
+        from transformers import AutoTokenizer
+
+        folder = resolve(model)
+        self._name = model.name
+        self._template_kwargs = dict(model.template_kwargs)
+        try:
+            self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+            outer, generation = _settings(folder / "config.json"), _settings(folder / "generation_config.json")
+        except Exception as error:
+            raise RolloutError(
+                f"{model.name}: its tokenizer or settings do not load ({error}). Check the model's files."
+            ) from error
+        inner = outer.get("text_config") or {}
+        self.has_template = bool(self.tokenizer.chat_template or self._template_kwargs.get("chat_template"))
+        self._shows_tools = False
+
+        declared = [self.tokenizer.eos_token_id, *(each.get("eos_token_id") for each in (outer, inner, generation))]
+        self.stop_ids = frozenset(
+            token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None
+        )
+        positions = next((each[key] for each in (inner, outer) for key in CONTEXT_KEYS if each.get(key)), None)
+        limits = (positions, config.max_total_tokens, config.engine_options.get("max_model_len"), NO_LIMIT)
+        self.context_limit: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
+
+        self._stop_strings = tuple(config.stop)
+        # A token holds at least a byte. One more, because some decoders drop the first token's leading space.
+        self._stop_window = max((len(stop.encode()) for stop in self._stop_strings), default=0) + 1
+
+    def render(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
+        """The context from which the first reply to `prompt` is sampled."""
+        return self._render([prompt], tools)[0]
+
+    def lengths(self, prompts: Iterable[str | list[Message]], tools: Tools = None) -> list[int]:
+        """`len(render(prompt))` of each, holding one batch at a time."""
+        lengths: list[int] = []
+        remaining = iter(prompts)
+        while batch := list(itertools.islice(remaining, BATCH)):
+            lengths += map(len, self._render(batch, tools))
+        return lengths
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens are kept: many models mark thinking and tool calls with them."""
+        return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def until_stop(self, turn: list[int], new: list[int]) -> int | None:
+        """How many of the `new` tokens of a turn it takes to end it by a stop id or string; None if it goes on."""
+        count = next((index + 1 for index, token in enumerate(new) if token in self.stop_ids), None)
+        if self._stop_strings:
+            recent, new = turn[-self._stop_window :], new[:count]
+            if self._holds_stop_string(recent + new):
+                return next(n for n in range(len(new) + 1) if self._holds_stop_string(recent + new[:n]))
+        return count
+
+    def reply(self, context: Sequence[int], turn: Sequence[int], finish_reason: str) -> Reply:
+        """The tokens of a `turn`, sampled after `context`, as text."""
+        text = self.decode(turn[:-1] if turn and turn[-1] in self.stop_ids else turn)
+        opened = self.decode(context[-LEAD_IN:]).rstrip().endswith(tuple(opener for opener, _ in MARKERS))
+        return Reply(text, *split_thinking(text, opened), finish_reason)
+
+    def extension(
+        self, messages: list[Message], observation: list[Message], last_token: int, tools: Tools = None
+    ) -> list[int] | None:
+        """What the template puts between the reply that ends `messages` and the next one, less what was sampled of it.
+
+        None where the template rewrites what came before, so that the next turn needs a context of its own.
+        """
+        *earlier, reply = messages
+        before = self._text(earlier, tools)
+        after = self._text([*messages, *observation], tools)
+        _, found, tail = self._text([*earlier, {**reply, "content": STAND_IN}, *observation], tools).partition(STAND_IN)
+        # Templates trim and pad replies. That is no reason to leave the tokens that the policy really saw.
+        if not found or "".join(after.split()) != "".join((before + reply["content"] + tail).split()):
+            return None
+        ids = self._encode([tail], add_special_tokens=False)[0]
+        if last_token in self.stop_ids and last_token in ids:
+            end = ids.index(last_token)
+            if not self.decode(ids[:end]).strip():
+                return ids[end + 1 :]
+        return ids
+
+    def _holds_stop_string(self, ids: list[int]) -> bool:
+        text = self.decode(ids)
+        return any(stop in text for stop in self._stop_strings)
+
+    def _render(self, prompts: list[str | list[Message]], tools: Tools) -> list[list[int]]:
+        texts = [self._text(prompt, tools) for prompt in prompts]
+        if self.has_template:  # it writes its own BOS
+            return self._encode(texts, add_special_tokens=False)
+        doubled = [self.tokenizer.bos_token_id] * 2
+        return [ids[1:] if ids[:2] == doubled else ids for ids in self._encode(texts, add_special_tokens=True)]
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        # Half a surrogate pair, as a tool's output may hold, would make the tokenizer raise.
+        texts = [text if text.isascii() else text.encode(errors="replace").decode() for text in texts]
+        encoded = self.tokenizer(
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )
+        return encoded["input_ids"]
+
+    def _text(self, prompt: str | list[Message], tools: Tools) -> str:
+        if not self.has_template:
+            if isinstance(prompt, str) and not tools:
+                return prompt
+            raise TemplateError(
+                f"{self._name} has no chat template, which messages, a system prompt, tools and environments need. "
+                "Use an instruct model, set model.template_kwargs.chat_template, or give plain-text prompts "
+                "(see data.prompt_template)."
+            )
+        messages = as_messages(prompt)
+        text = self._apply(messages, tools or None)
+        if tools and not self._shows_tools:
+            if text == self._apply(messages, None):
+                raise TemplateError(
+                    f"The chat template of {self._name} ignores tools, so the policy would never see them. "
+                    "Use a model made for tool calls, or set model.template_kwargs.chat_template."
+                )
+            self._shows_tools = True
+        return text
+
+    def _apply(self, messages: list[Message], tools: Tools) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=True, tokenize=False, **self._template_kwargs
+            )
+        except Exception as error:  # a template is code, and can raise anything
+            roles = ", ".join(str(message.get("role")) for message in messages[-6:])
+            raise TemplateError(
+                f"The chat template of {self._name} fails on a conversation that ends with the roles [{roles}]: "
+                f"{type(error).__name__}: {error}. Change the messages or model.template_kwargs."
+            ) from error
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    """Read as plain JSON, which needs no model code."""
+    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -1,0 +1,177 @@
+"""A rollout worker: it takes orders, plays episodes, reports what is new, and follows the weights.
+
+These run side by side, and none waits for another. If any of them fails, `run` raises and the process is replaced; its
+episodes go on elsewhere from their last report, so their environments are left open.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Protocol
+
+from envs.config import EnvConfig
+from envs.protocol import Environments
+from experience.messages import Orders, Report
+from rollout.catch_up import Versions, fetch_patches
+from rollout.chat import Chat
+from rollout.config import RolloutConfig, RolloutError
+from rollout.engine import Chunk, Engine, Request
+from rollout.episode import EpisodeLoop, Question
+
+
+class Store(Versions, Protocol):
+    """The experience store, as one worker sees it."""
+
+    async def poll(self) -> Orders:
+        """Returns when there is news, or after about a second. Nothing is assigned before the first report."""
+
+    async def report(self, report: Report) -> None: ...
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        engine: Engine,
+        chat: Chat,
+        config: RolloutConfig,
+        env: EnvConfig,
+        seed: int,
+        store: Store,
+        environments: Environments,
+        activity: Callable[[str], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.engine, self.chat, self.config, self.env, self.seed = engine, chat, config, env, seed
+        self.store, self.environments, self._activity = store, environments, activity
+        self.episodes: dict[tuple[int, int], EpisodeLoop] = {}  # by group and member, until the outcome is reported
+        self.tokens_sampled = 0
+        self._playing: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._tasks = asyncio.TaskGroup()
+        self._head = engine.version
+        self._behind = asyncio.Event()
+        self._news = asyncio.Event()
+        self._next_report = asyncio.Event()  # set when the report that has not yet begun has arrived
+        self._engine_calls = 0
+        self._engine_heard = 0.0
+
+    async def run(self) -> None:
+        """Serve until cancelled. Raises the first failure."""
+        try:
+            async with self._tasks:
+                self._spawn(self._watch_engine)
+                orders = await self.store.poll()
+                await self._catch_up(orders.head)
+                self._spawn(self._send_reports)
+                self._spawn(self._follow_weights)
+                self._spawn(partial(self._take_orders, orders))
+        except BaseExceptionGroup as failures:
+            first = failures.exceptions[0]
+            raise first from first.__cause__
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        with self._activity("generate"), self._engine_busy():
+            async with aclosing(self.engine.generate(request)) as chunks:
+                async for chunk in chunks:
+                    if chunk.tokens:
+                        self.tokens_sampled += len(chunk.tokens)
+                        self._engine_heard = time.monotonic()
+                    yield chunk
+
+    def report_soon(self) -> None:
+        self._news.set()
+
+    async def reported(self) -> None:
+        self.report_soon()
+        await self._next_report.wait()
+
+    def _spawn(self, job: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        async def run_job() -> None:
+            try:
+                await job()
+            except asyncio.CancelledError as error:
+                if task.cancelling():
+                    raise
+                # A task group takes this for a clean end, and the job would be missed by nobody.
+                raise RolloutError("A call to the engine, the store or an environment was cancelled.") from error
+
+        task = self._tasks.create_task(run_job())
+        return task
+
+    async def _take_orders(self, orders: Orders) -> None:
+        while True:
+            cancelled = set(orders.cancelled)
+            for key in [key for key in self.episodes if key[0] in cancelled]:
+                self._playing.pop(key).cancel()
+                self._spawn(self.episodes.pop(key).release)
+                self.report_soon()
+            for assignment in orders.assignments:
+                question = Question(assignment, self.chat)
+                for progress in assignment.episodes:
+                    key = (progress.group_id, progress.member)
+                    if key in self._playing:  # the store's account of an episode overrules ours
+                        self._playing[key].cancel()
+                    self.episodes[key] = EpisodeLoop(self, question, progress)
+                    self._playing[key] = self._spawn(partial(self._play, self.episodes[key]))
+            if orders.head > self._head:
+                self._head = orders.head
+                self._behind.set()
+            orders = await self.store.poll()
+
+    async def _play(self, episode: EpisodeLoop) -> None:
+        await episode.run()
+        await self.reported()  # until then another worker may need the environment
+        await episode.release()
+
+    async def _send_reports(self) -> None:
+        while True:
+            self._news.clear()
+            arrived, self._next_report = self._next_report, asyncio.Event()
+            report = Report(self.engine.version, waiting=sum(episode.waiting for episode in self.episodes.values()))
+            for key, episode in list(self.episodes.items()):
+                if progress := episode.transcript.drain():
+                    report.progress.append(progress)
+                    if progress.outcome:
+                        del self.episodes[key], self._playing[key]
+            due = asyncio.get_running_loop().time() + self.config.report_interval
+            await self.store.report(report)
+            arrived.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(due):
+                    await self._news.wait()
+
+    async def _follow_weights(self) -> None:
+        while True:
+            await self._behind.wait()
+            self._behind.clear()
+            await self._catch_up(self._head)
+
+    async def _catch_up(self, version: int) -> None:
+        if version <= self.engine.version:
+            return
+        with self._activity("sync"):
+            patches = await fetch_patches(self.store, self.engine.weights, version)
+            with self._engine_busy():
+                await self.engine.update(version, patches)
+            self._engine_heard = time.monotonic()
+        self.report_soon()
+
+    @contextmanager
+    def _engine_busy(self) -> Iterator[None]:
+        if not self._engine_calls:
+            self._engine_heard = time.monotonic()
+        self._engine_calls += 1
+        try:
+            yield
+        finally:
+            self._engine_calls -= 1
+
+    async def _watch_engine(self) -> None:
+        timeout = self.config.stall_timeout
+        while (silence := time.monotonic() - self._engine_heard if self._engine_calls else 0.0) < timeout:
+            await asyncio.sleep(timeout - silence)
+        raise RolloutError(
+            f"The engine was busy for {timeout:g} s and gave no token. If it is only slow, raise rollout.stall_timeout."
+        )
