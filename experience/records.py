@@ -7,12 +7,20 @@ Token ids are only ever appended. Every per-token array of a segment has the sam
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 NOT_SAMPLED = -1  # the version of a prompt or environment token
+
+
+class DropReason(StrEnum):
+    UNSCORED = "unscored"  # none of its episodes got a reward
+    FILTERED = "filtered"  # its scores were all equal, under `filter_equal`
+    DEADLINE = "deadline"  # a step would have waited for it, under `on_deadline: drop`
+    RESIZED = "resized"  # a resume with fewer steps, fewer seats or a tighter bound had no seat for it
 
 
 @dataclass
@@ -79,3 +87,4 @@ class Group:
     floor: int  # no token is from an older version
     temperature: float  # fixed at admission, so that it outlives a change of the recipe
     episodes: list[Episode]
+    dropped: DropReason | None = None

@@ -1,0 +1,144 @@
+"""Joining a Ray cluster, or starting one that stays on this machine and ends with us."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import math
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from ray._private import ray_constants
+
+from actors.config import ClusterError
+
+_LOCAL_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
+    "RAY_enable_worker_prestart": "0",  # our actors have a runtime environment, so they could not use spare workers
+    "RAY_prestart_worker_first_driver": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
+_TOKEN_PATH = "RAY_AUTH_TOKEN_PATH"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    local: bool  # we started it
+    dashboard: str | None = None
+    token_path: str | None = None  # of the token that the dashboard asks for
+
+
+@contextlib.contextmanager
+def connect(address: str | None, cpus: float, dashboard: bool = True) -> Iterator[Cluster]:
+    """The cluster that this process is in, or that `address` or RAY_ADDRESS names, or else a new local one."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    if ray.is_initialized():
+        yield Cluster(local=False)
+    elif address in (None, "", "local"):
+        with local_ray(cpus, dashboard) as cluster:
+            yield cluster
+    else:
+        try:
+            context = ray.init(address, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise ClusterError(
+                f"No Ray cluster answers at {address}: {error} Fix cluster.address or RAY_ADDRESS, or unset both."
+            ) from None
+        try:
+            yield Cluster(local=False, dashboard=_url(context))
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def local_ray(cpus: float, dashboard: bool = False, **options: Any) -> Iterator[Cluster]:
+    """A one-node cluster on loopback. CPUs are logical, so `cpus` may be more than the machine has."""
+    home = str(Path.home())
+    with private_home() as settings:
+        before = set(psutil.Process().children())
+        started: set[psutil.Process] = set()
+        clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
+        try:
+            try:
+                with _environment({**_LOCAL_SETTINGS, **settings}):
+                    context = ray.init(
+                        "local",
+                        num_cpus=max(math.ceil(cpus), os.cpu_count() or 1),
+                        include_dashboard=dashboard,
+                        dashboard_host="127.0.0.1",
+                        logging_level=logging.ERROR,
+                        runtime_env={"env_vars": {"HOME": home}},  # for the model cache
+                        **options,
+                    )
+            finally:
+                started = set(psutil.Process().children()) - before
+            with _environment({_TOKEN_PATH: settings[_TOKEN_PATH]}):
+                yield Cluster(local=True, dashboard=_url(context), token_path=settings[_TOKEN_PATH])
+        finally:
+            _shut_down(started)
+            ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+@contextlib.contextmanager
+def private_home() -> Iterator[dict[str, str]]:
+    """Environment variables under which Ray starts without asking cloud metadata addresses, or writing at home.
+
+    Ray asks them which cloud it is on unless it finds a bootstrap file in its home folder.
+    """
+    with tempfile.TemporaryDirectory(prefix="offbeat-ray-") as folder:
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        token = Path(os.environ.get(_TOKEN_PATH) or Path.home() / ".ray" / "auth_token")
+        if not token.is_file():
+            token = Path(folder, "auth_token")
+            token.write_text(_process_token())
+        yield {"HOME": folder, "PYTHONUSERBASE": site.getuserbase(), _TOKEN_PATH: str(token)}
+
+
+@functools.cache
+def _process_token() -> str:
+    """One for each process, because Ray keeps the first token that it reads."""
+    return secrets.token_hex(32)
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """End what we started. Left to itself Ray takes seconds over this, and its agents outlive it."""
+    descendants: list[psutil.Process] = []
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            descendants += process.children(recursive=True)
+    if (node := ray._private.worker._global_node) is not None:
+        node.all_processes.clear()
+    ray.shutdown()
+    for process in [*started, *descendants]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(list(started), timeout=2)
+
+
+def _url(context: Any) -> str | None:
+    return f"http://{context.dashboard_url}" if context.dashboard_url else None
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    saved = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in saved.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,122 @@
+"""The journal: what has happened to the groups that the log does not hold yet.
+
+It is a numbered series of Arrow files of events. A `changes` file continues the one before it. A `snapshot` file states
+everything that is still outstanding, so that all files before it can go.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from experience.files import write_once
+from experience.messages import Progress, Sampling, Span
+from experience.records import DropReason, Outcome, Prompt, Turn
+from experience.schema import list_column, list_values
+
+_ARRAYS = {"tokens": pa.int32(), "logprobs": pa.float32(), "versions": pa.int32()}
+_FILES_PER_SNAPSHOT = 64  # bounds the files that a resume reads, and spreads the cost of restating everything
+_CHECKSUM_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Admitted:
+    group_id: int
+    prompt: Prompt
+    floor: int
+    size: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Dropped:
+    group_id: int
+    reason: DropReason
+
+
+Event = Admitted | Progress | Dropped
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._next = max((int(path.name.split(".")[0]) for path in self._paths()), default=-1) + 1
+        self._since_snapshot = _FILES_PER_SNAPSHOT
+
+    @property
+    def wants_snapshot(self) -> bool:
+        return self._since_snapshot >= _FILES_PER_SNAPSHOT
+
+    def read(self) -> tuple[list[Event], str | None]:
+        """The events since the newest snapshot, up to any damage, which is named. What is lost is sampled again."""
+        paths = self._paths()
+        start = max((index for index, path in enumerate(paths) if path.suffix == ".snapshot"), default=len(paths))
+        events: list[Event] = []
+        for offset, path in enumerate(paths[start:]):
+            data = path.read_bytes()
+            if int(path.stem) != int(paths[start].stem) + offset:
+                return events, f"the file before {path} is missing"
+            if xxhash.xxh64_digest(data[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
+                return events, f"{path} is damaged"
+            events += _decode(data[:-_CHECKSUM_BYTES])
+        return events, None
+
+    def write(self, events: Sequence[Event], snapshot: bool) -> None:
+        earlier = self._paths() if snapshot else []
+        self._since_snapshot, count = _FILES_PER_SNAPSHOT, self._since_snapshot  # a failed write leaves a gap
+        data = _encode(events)
+        name = f"{self._next:09d}.{'snapshot' if snapshot else 'changes'}"
+        write_once(self._folder / name, data + xxhash.xxh64_digest(data))
+        self._next += 1
+        self._since_snapshot = 0 if snapshot else count + 1
+        for path in earlier:
+            path.unlink()
+
+    def _paths(self) -> list[Path]:
+        return sorted(self._folder.glob("[0-9]*"))
+
+
+def _encode(events: Sequence[Event]) -> bytes:
+    """A row for each event, followed by a row for each of its spans."""
+    nothing = Span(0, np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int32))
+    rows: list[tuple[dict[str, Any], Span]] = []
+    for event in events:
+        if isinstance(event, Progress):
+            fields = {**vars(event), "spans": [], "outcome": event.outcome and asdict(event.outcome)}
+            rows.append(({"kind": "progress", **fields}, nothing))
+            rows += [({"kind": "span", "segment": span.segment}, span) for span in event.merged()]
+        else:
+            rows.append(({"kind": type(event).__name__.lower(), **asdict(event)}, nothing))
+    columns = {name: list_column([getattr(span, name) for _, span in rows], kind) for name, kind in _ARRAYS.items()}
+    table = pa.table({"event": pa.array([json.dumps(fields) for fields, _ in rows], pa.large_string()), **columns})
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def _decode(data: bytes) -> list[Event]:
+    table = pa.ipc.open_stream(data).read_all()
+    events: list[Any] = []
+    for text, *arrays in zip(table["event"].to_pylist(), *(list_values(table[name]) for name in _ARRAYS), strict=True):
+        fields = json.loads(text)
+        match fields.pop("kind"):
+            case "admitted":
+                nested = {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])}
+                events.append(Admitted(**fields | nested))
+            case "dropped":
+                events.append(Dropped(fields["group_id"], DropReason(fields["reason"])))
+            case "progress":
+                if outcome := fields["outcome"]:
+                    fields["outcome"] = Outcome(**outcome | {"turns": [Turn(**turn) for turn in outcome["turns"]]})
+                events.append(Progress(**fields))
+            case "span":
+                events[-1].spans.append(Span(fields["segment"], *arrays))
+    return events

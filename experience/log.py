@@ -1,0 +1,82 @@
+"""The log: one Parquet file for each step, whose appearance commits that step.
+
+A file holds the step's groups in their order and the groups dropped since the step before. Its metadata holds what a
+replay needs besides: how the groups were batched, and the settings in force.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from experience.config import StoreError
+from experience.files import write_once
+from experience.records import Group
+from experience.schema import from_table, to_table
+
+_KEY = b"offbeat.commit"
+
+
+@dataclass(frozen=True)
+class Commit:
+    step: int
+    batches: list[list[int]]  # group ids, as the learner was given them
+    settings: dict[str, Any]
+
+
+class Log:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}.parquet"
+
+    def count(self) -> int:
+        """The number of committed steps."""
+        steps = sorted(int(path.stem.removeprefix("step-")) for path in self.folder.glob("step-[0-9]*.parquet"))
+        for expected, step in enumerate(steps):
+            if step != expected:
+                raise StoreError(f"{self.path(expected)} is missing, though later steps exist. Restore it from a copy.")
+        return len(steps)
+
+    def write(self, commit: Commit, groups: Sequence[Group]) -> None:
+        table = to_table(groups, commit.step).replace_schema_metadata({_KEY: json.dumps(vars(commit))})
+        write_table(self.path(commit.step), table)
+
+    def write_dropped(self, groups: Sequence[Group]) -> None:
+        """For groups that were dropped after the last step."""
+        write_table(self.folder / f"dropped-{groups[0].group_id:09d}.parquet", to_table(groups, None))
+
+    def commit(self, step: int) -> Commit:
+        return Commit(**json.loads(read_table(self.path(step), ["group_id"]).schema.metadata[_KEY]))
+
+    def groups(self, step: int) -> list[Group]:
+        """Those that the step trained, and those dropped since the step before."""
+        return from_table(read_table(self.path(step)))
+
+    def tables(self, columns: list[str] | None = None) -> Iterator[tuple[Path, pa.Table]]:
+        for path in sorted(self.folder.glob("[a-z]*.parquet")):
+            yield path, read_table(path, columns)
+
+    def settled_ids(self) -> set[int]:
+        return {group_id for _, table in self.tables(["group_id"]) for group_id in table["group_id"].to_pylist()}
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=["step", "group_id"])
+    write_once(path, memoryview(sink.getvalue()))
+
+
+def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise StoreError(f"{path} cannot be read ({error}). Restore it from a copy.") from None

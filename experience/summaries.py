@@ -1,0 +1,81 @@
+"""Figures about settled groups: a step's metrics, and an evaluation's scores."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from experience.records import Episode, Group
+
+
+def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
+    """`groups` is what the step's commit holds. A figure with nothing to measure is left out."""
+    trained = [group for group in groups if not group.dropped]
+    episodes = [episode for group in trained for episode in group.episodes]
+    metrics = {"groups": len(trained), **_episode_metrics(episodes)}
+    by_group = [_rewards(group.episodes) for group in trained]
+    metrics["reward_std"] = float(np.mean([np.std(each, ddof=1) if len(each) > 1 else 0.0 for each in by_group]))
+    metrics["frac_reward_zero_std"] = float(np.mean([len(set(each)) == 1 for each in by_group]))
+    versions = [own for episode in episodes if len(own := episode.sampled_versions)]
+    if versions:
+        lags = step - np.concatenate(versions)
+        metrics["lag/mean"], metrics["lag/max"] = float(lags.mean()), int(lags.max())
+        metrics["multi_version_ratio"] = float(np.mean([own[0] != own[-1] for own in versions]))
+    dropped = [group for group in groups if group.dropped]
+    metrics["dropped"] = len(dropped)
+    metrics.update(Counter(f"dropped/{group.dropped}" for group in dropped))
+    everything = [episode for group in groups for episode in group.episodes]
+    if dropped:
+        lengths = [len(episode.sampled_versions) for group in dropped for episode in group.episodes]
+        metrics["dropped/mean_length"] = float(np.mean(lengths))
+    ended = [episode.outcome for episode in everything if episode.outcome.finish_reason != "unfinished"]
+    metrics["episodes/unscored"] = sum(outcome.reward is None for outcome in ended)
+    metrics["episodes/timeouts"] = sum(outcome.finish_reason == "timeout" for outcome in ended)
+    metrics["episodes/restarts"] = sum(outcome.info.get("restarts", 0) for outcome in ended)
+    sources = {group.prompt.source for group in trained}
+    for source in sources if len(sources) > 1 else ():
+        own = [episode for group in trained if group.prompt.source == source for episode in group.episodes]
+        metrics[f"sources/{source}/reward"] = float(np.mean(_rewards(own)))
+    return metrics
+
+
+def evaluation_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """A sample passes with a reward of at least 1. pass@k is the unbiased estimate, over prompts with k scores."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    by_prompt = [_rewards(group.episodes) for group in groups]
+    metrics = {"prompts": len(groups), "unscored": len(episodes) - sum(map(len, by_prompt))}
+    samples = max(map(len, by_prompt))
+    passes = {}
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0}):
+        failing = [(sum(reward < 1 for reward in each), len(each)) for each in by_prompt if len(each) >= k]
+        passes[f"pass@{k}"] = float(np.mean([1 - math.comb(bad, k) / math.comb(count, k) for bad, count in failing]))
+    return {**metrics, **_episode_metrics(episodes), **passes}
+
+
+def first_error(groups: Sequence[Group]) -> str | None:
+    errors = (episode.outcome.info.get("error") for group in groups for episode in group.episodes)
+    return next(filter(None, errors), None)
+
+
+def _rewards(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.outcome.reward for episode in episodes if episode.outcome.reward is not None]
+
+
+def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    named = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.outcome.rewards.items():
+            named[f"rewards/{name}"].append(value)
+    lengths = [len(episode.sampled_versions) for episode in episodes]
+    columns = {
+        "reward": _rewards(episodes),
+        **named,
+        "completions/mean_length": lengths,
+        "completions/clipped_ratio": [episode.outcome.finish_reason == "length" for episode in episodes],
+        "turns": [len(episode.outcome.turns) for episode in episodes],
+    }
+    means = {name: float(np.mean(values)) for name, values in columns.items() if values}
+    return {**means, "completions/max_length": max(lengths)}
