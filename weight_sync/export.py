@@ -28,10 +28,11 @@ def load_version(model: ModelConfig, sync: WeightSyncConfig, chain: Chain, versi
     parameters = published_parameters(module)
     if route:
         weights = HostCopy(parameters, sync)
+        for name, parameter in parameters.items():
+            parameter.data = weights.tensors[name]  # shared, so that one copy is held
         for link in route:
             weights.apply(link.version, chain.parts(link))
-        for name, parameter in parameters.items():
-            parameter.data = weights.tensors.pop(name).to(dtype)
+        del weights
     for parameter in module.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
@@ -42,7 +43,7 @@ def load_version(model: ModelConfig, sync: WeightSyncConfig, chain: Chain, versi
 def export(
     model: ModelConfig, sync: WeightSyncConfig, chain: Chain, version: int, out: Path, merge: bool = False
 ) -> None:
-    """Write `version` to the new or empty folder `out`. A LoRA run gives its adapter or, with `merge`, an fp32 model."""
+    """Write `version` to the new or empty folder `out`. LoRA gives the adapter or, with `merge`, an fp32 model."""
     out = Path(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise WeightsError(f"{out} already exists, and nothing is overwritten. Name a new or empty folder.")

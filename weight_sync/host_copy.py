@@ -148,7 +148,7 @@ class HostCopy:
         yield codec.pack(Part(version, base, self._sync.dtype, batch))
 
     def _take(self, bucket: Bucket, undo: list[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> list[Patch]:
-        """The patch, if any, for what this copy holds of `bucket`. Sparse changes are also made, and noted in `undo`."""
+        """The patch, if any, for this copy's share of `bucket`. Sparse changes are made too, and noted in `undo`."""
         held, first = self._held(bucket.name), self.starts[bucket.name]
         start, stop = max(bucket.start, first), min(bucket.stop, first + len(held))
         if start >= stop:

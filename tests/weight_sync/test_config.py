@@ -1,0 +1,28 @@
+import math
+
+import pytest
+
+from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
+
+
+def test_defaults_are_valid():
+    assert ModelConfig("x").validate() is WeightSyncConfig().validate() is None
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        (ModelConfig(" "), "model.name"),
+        (ModelConfig("x", revision=""), "model.revision"),
+        (ModelConfig("x", lora=LoraConfig(-1)), "model.lora.rank"),
+        (ModelConfig("x", lora=LoraConfig(0, target_modules=["q_proj"])), "model.lora.rank"),
+        (ModelConfig("x", lora=LoraConfig(4, target_modules=[""])), "model.lora.target_modules"),
+        *[(ModelConfig("x", lora=LoraConfig(4, alpha)), "model.lora.alpha") for alpha in (0, math.nan, math.inf)],
+        (WeightSyncConfig("int8"), "weight_sync.dtype"),
+        *[(WeightSyncConfig(bucket_mb=size), "weight_sync.bucket_mb") for size in (0, math.nan, 2000)],
+        *[(WeightSyncConfig(keep_gb=size), "weight_sync.keep_gb") for size in (-1, math.nan)],
+    ],
+)
+def test_a_value_out_of_range_is_named_by_its_key(config, key):
+    with pytest.raises(WeightsError, match=f"^{key} is"):
+        config.validate()

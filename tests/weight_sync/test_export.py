@@ -1,0 +1,113 @@
+import errno
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.tiny import TEMPLATE
+from tests.weight_sync.versions import publish, same
+from weight_sync.chain import Chain
+from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
+from weight_sync.export import export, load_version
+from weight_sync.host_copy import HostCopy
+from weight_sync.model import load_model, published_parameters
+
+SYNC = WeightSyncConfig()
+IDS = torch.tensor([[2, 9, 10, 11, 3, 12]])
+
+
+def trained(model, folder, size=1e-4):
+    """A chain of three versions with an anchor at 2, and the tensors of each version."""
+    master = {n: p.detach() for n, p in published_parameters(load_model(model, SYNC, torch.float32)).items()}
+    chain, weights = Chain(folder / "weights"), HostCopy(master, SYNC)
+    versions = [master]
+    torch.manual_seed(0)
+    for version in (1, 2, 3):
+        versions.append({name: tensor + size * torch.randn_like(tensor) for name, tensor in versions[-1].items()})
+        publish(chain, weights, versions[-1])
+        if version == 2:
+            publish(chain, weights)
+    return chain, [{name: tensor.bfloat16() for name, tensor in tensors.items()} for tensors in versions]
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_export_loads_in_plain_transformers_bit_for_bit(model_folder, tmp_path, kind, tied):
+    model = ModelConfig(str(model_folder(kind, tie_word_embeddings=tied)))
+    chain, versions = trained(model, tmp_path)
+    for version in (0, 1, 3):
+        export(model, SYNC, chain, version, tmp_path / f"v{version}", merge=False)
+        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / f"v{version}")
+        assert same(dict(loaded.named_parameters()), versions[version])
+        chain.prune(version + 1)
+    assert AutoTokenizer.from_pretrained(tmp_path / "v3").chat_template == TEMPLATE
+    wide = AutoModelForCausalLM.from_pretrained(tmp_path / "v3", dtype=torch.float32)
+    assert torch.equal(load_version(model, SYNC, chain, 3, torch.float32)(IDS).logits, wide(IDS).logits)
+    with pytest.raises(WeightsError, match="pruned"):
+        export(model, SYNC, chain, 1, tmp_path / "gone", merge=False)
+
+
+def test_a_version_loads_in_a_dtype_that_cannot_hold_it(model_folder, tmp_path):
+    model = ModelConfig(str(model_folder()))
+    chain, versions = trained(model, tmp_path)
+    module = load_version(model, SYNC, chain, 1, torch.float16)
+    assert same(published_parameters(module), {name: tensor.half() for name, tensor in versions[1].items()})
+
+
+def test_a_chain_of_another_model_is_refused(model_folder, tmp_path):
+    chain, _ = trained(ModelConfig(str(model_folder())), tmp_path)
+    with pytest.raises(WeightsError, match="does not match its checksum"):
+        load_version(ModelConfig(str(model_folder(seed=1))), SYNC, chain, 1, torch.float32)
+
+
+def test_generation_settings_are_the_sources_own(model_folder, tmp_path):
+    source = shutil.copytree(model_folder(), tmp_path / "source")
+    settings = '{"eos_token_id": [1, 2], "temperature": 0.6}'  # without do_sample, transformers will not save this
+    (source / "generation_config.json").write_text(settings)
+    export(ModelConfig(str(source)), SYNC, Chain(tmp_path / "weights"), 0, tmp_path / "out", merge=False)
+    assert (tmp_path / "out" / "generation_config.json").read_text() == settings
+
+
+def test_an_export_overwrites_nothing_and_appears_whole_or_not_at_all(model_folder, tmp_path, monkeypatch):
+    def run(out):
+        export(ModelConfig(str(model_folder())), SYNC, Chain(tmp_path / "weights"), 0, out, merge=False)
+
+    def full(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    out = tmp_path / "out"
+    with monkeypatch.context() as patch, pytest.raises(WeightsError, match="No space left"):
+        patch.setattr(shutil, "copyfile", full)
+        run(out)
+    assert list(tmp_path.iterdir()) == []
+    out.mkdir()
+    run(out)
+    for taken in (out, out / "config.json"):
+        with pytest.raises(WeightsError, match="already exists"):
+            run(taken)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2"])
+def test_adapter_and_merged_exports_agree_with_peft(model_folder, tmp_path, kind):
+    from peft import PeftModel
+
+    folder = model_folder(kind, tie_word_embeddings=True)
+    model = ModelConfig(str(folder), lora=LoraConfig(rank=4, alpha=12))
+    chain, _ = trained(model, tmp_path)
+    export(model, SYNC, chain, 3, tmp_path / "adapter", merge=False)
+    export(model, SYNC, chain, 3, tmp_path / "merged", merge=True)
+    assert not (tmp_path / "adapter" / "model.safetensors").exists()
+
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    for parameter in base.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    untrained = base(IDS).logits
+    reference = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    expected = reference(IDS).logits
+    assert (expected - untrained).abs().max() > 1e-3
+    assert torch.equal(load_version(model, SYNC, chain, 3, torch.float32)(IDS).logits, expected)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(merged(IDS).logits, expected, atol=1e-5, rtol=0)
+    assert same(dict(merged.named_parameters()), dict(reference.merge_and_unload().named_parameters()))
