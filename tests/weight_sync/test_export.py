@@ -48,6 +48,13 @@ def test_an_export_loads_in_plain_transformers_bit_for_bit(model_folder, tmp_pat
         export(model, SYNC, chain, 1, tmp_path / "gone", merge=False)
 
 
+def test_experts_that_transformers_fuses_on_loading_export_bit_for_bit(model_folder, tmp_path):
+    model = ModelConfig(str(model_folder("mixtral", num_local_experts=2)))
+    chain, versions = trained(model, tmp_path)
+    export(model, SYNC, chain, 1, tmp_path / "out", merge=False)
+    assert same(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "out").named_parameters()), versions[1])
+
+
 def test_a_version_loads_in_a_dtype_that_cannot_hold_it(model_folder, tmp_path):
     model = ModelConfig(str(model_folder()))
     chain, versions = trained(model, tmp_path)
