@@ -1,0 +1,117 @@
+"""The rows of one source. Each is held as JSON text in an Arrow array, so no value is coerced to a column's type."""
+
+from __future__ import annotations
+
+import base64
+import bisect
+import datetime
+import hashlib
+import json
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
+from typing import Any
+
+import pyarrow as pa
+
+from envs.data import limits
+from envs.data.shape import RowError, Shape
+from envs.protocol import Row, TaskError
+
+Record = tuple[str, int, Any]  # ("train.jsonl, line", 12, the row as it was read)
+
+
+class Dataset:
+    def __init__(
+        self, name: str, records: Iterable[Record], shape: Shape, weight: float = 1.0, reward: Any = None
+    ) -> None:
+        """Reads and checks every row."""
+        self.name, self.weight, self.reward = name, weight, reward
+        self._shape = shape
+        self._numbers = array("I")
+        self._origins: list[tuple[int, str]] = []  # the first row of each run that shares an origin
+        columns: dict[str, Any] = {}
+        content, offsets = bytearray(), array("q", [0])
+        for origin, number, value in records:
+            try:
+                data, row = _encode(value)
+                shape.row(row)
+            except RowError as error:
+                raise TaskError(f"{origin} {number}: {error}") from None
+            if len(content) + len(data) > limits.MAX_SOURCE:
+                raise TaskError(f"{origin} {number}: past the limit of {limits.MAX_SOURCE:,} bytes. Use fewer rows.")
+            if not self._origins or self._origins[-1][1] != origin:
+                self._origins.append((len(self._numbers), origin))
+            self._numbers.append(number)
+            content += data
+            offsets.append(len(content))
+            columns.update(row)
+        self.columns = list(columns)  # those of any row
+        self._rows = pa.LargeStringArray.from_buffers(len(self._numbers), pa.py_buffer(offsets), pa.py_buffer(content))
+        digest = hashlib.sha256(json.dumps(astuple(shape)).encode())
+        digest.update(content)
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self._shape.row(json.loads(self._rows[index].as_py()))
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self[index] for index in range(len(self)))
+
+    def place(self, index: int) -> str:
+        index = range(len(self))[index]
+        _, origin = self._origins[bisect.bisect_right(self._origins, index, key=lambda run: run[0]) - 1]
+        return f"{origin} {self._numbers[index]}"
+
+
+def _plain(value: Any) -> Any:
+    """The JSON value of what Parquet files and Python functions hold besides."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            return base64.b64encode(value).decode()
+    if type(value).__str__ is object.__str__:  # no text but its address, which differs from run to run
+        raise TypeError(f"a value of type {type(value).__name__} has no JSON form")
+    return str(value)  # a Decimal, Fraction, UUID or duration
+
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_plain).encode
+TOO_DEEP = f"nested deeper than the limit of {limits.MAX_DEPTH}. Flatten it, or keep that value as a string."
+
+
+def _encode(value: Any) -> tuple[bytes, dict[str, Any]]:
+    """The row as it is stored, and as it will be read back."""
+    try:
+        text = _to_json(value)
+        row, data = json.loads(text), text.encode()
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except UnicodeError:
+        raise RowError("holds half of a surrogate pair, which is no character. Remove it.") from None
+    except (TypeError, ValueError) as error:
+        raise RowError(f"{error}. Use text, numbers, lists and objects.") from None
+    if not isinstance(row, dict):
+        raise RowError(f'a row must be an object such as {{"prompt": "..."}}, not {text[:60]}.')
+    if len(text) > limits.MAX_ROW:
+        raise RowError(f"longer than the limit of {limits.MAX_ROW:,} characters. Shorten or remove the row.")
+    if text.count("{") + text.count("[") > limits.MAX_DEPTH and _deeper(row, limits.MAX_DEPTH):
+        raise RowError(TOO_DEEP)
+    return data, row
+
+
+def _deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    return depth == 0 or any(_deeper(each, depth - 1) for each in (value.values() if type(value) is dict else value))

@@ -1,0 +1,177 @@
+"""From a row's columns to its prompt and answer. The columns themselves are never changed."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from envs.protocol import Message, Row
+
+# In order of preference. A dot reaches into an object.
+PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "conversation")
+ANSWER_KEYS = (
+    "reward_model.ground_truth",
+    "answer",
+    "ground_truth",
+    "final_answer",
+    "expected_answer",
+    "target",
+    "label",
+    "solution",
+    "output",
+)
+MARKED_ANSWER = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\r\n]*)\Z")  # on the last line, so that headings are not taken
+# `{{literal}}`, a LaTeX command with its arguments (`\boxed{answer}` must not give the answer away), or `{name}`.
+TEMPLATE_PARTS = re.compile(r"\{\{([^{}]*)\}\}|\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^\W\d][\w.]*)\}")
+_ABSENT: Any = object()
+
+
+class RowError(Exception):
+    """Cause and remedy. Whoever knows the row's place adds it."""
+
+
+@lru_cache(maxsize=4096)
+def plain_name(name: str) -> str:
+    """`Ground Truth ` as `ground_truth`."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+
+    def prompt_columns(self) -> set[str]:
+        """Plain names of the columns from which a prompt can come."""
+        names = {self.prompt_key} if self.prompt_key else set(PROMPT_KEYS)
+        names |= {match[2] for match in TEMPLATE_PARTS.finditer(self.prompt_template or "") if match[2]}
+        return set(map(plain_name, names))
+
+    def row(self, columns: dict[str, Any]) -> Row:
+        names = tuple(columns)
+        prompt, answer = _ABSENT, self._answer(columns, names)
+        key = self.prompt_key or next(iter(_offered(names, PROMPT_KEYS)), None)
+        if key and (value := _get(columns, key)) is not _ABSENT:
+            prompt = _prompt(key, value)
+        if key == "instruction" and isinstance(prompt, str) and not (self.prompt_key or self.prompt_template):
+            extra = _get(columns, "input")  # Alpaca's layout: the instruction means nothing without it
+            prompt += f"\n\n{extra}" if extra not in (_ABSENT, None, "") else ""
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            if key == "prompt" or len(prompt) == 1:
+                raise RowError(f"`{key}` ends with an assistant message, which the policy should write. Remove it.")
+            *prompt, reference = prompt  # a whole conversation, as for supervised training
+            answer = reference.get("content") if answer is None else answer
+
+        if self.prompt_template is not None:
+            prompt = self._templated(prompt, columns)
+        if prompt is _ABSENT:
+            wanted = f"column `{key}`" if key else "prompt column"
+            raise RowError(f"no {wanted} (found: {_listed(columns)}). Set data.prompt_key.")
+        if self.system_prompt:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            own = messages[0]["role"] == "system"
+            prompt = messages if own else [{"role": "system", "content": self.system_prompt}, *messages]
+        if isinstance(answer, str) and "####" in answer and (marked := MARKED_ANSWER.search(answer.rstrip())):
+            answer = marked[1]
+        return Row(prompt, answer, columns)
+
+    def _answer(self, columns: dict[str, Any], names: tuple[str, ...]) -> Any:
+        for key in (self.answer_key,) if self.answer_key else _offered(names, ANSWER_KEYS):
+            if (answer := _get(columns, key)) is not _ABSENT:
+                return answer
+        if self.answer_key:
+            raise RowError(f"no column `{self.answer_key}` (found: {_listed(columns)}). Correct data.answer_key.")
+        return None
+
+    def _templated(self, prompt: Any, columns: dict[str, Any]) -> str | list[Message]:
+        if not isinstance(prompt, list):
+            return self._filled(prompt, columns)
+        last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
+        if last is None or not isinstance(prompt[last].get("content"), str):
+            raise RowError("the prompt has no user message in plain text for data.prompt_template. Remove that key.")
+        filled = {**prompt[last], "content": self._filled(prompt[last]["content"], columns)}
+        return [*prompt[:last], filled, *prompt[last + 1 :]]
+
+    def _filled(self, prompt: Any, columns: dict[str, Any]) -> str:
+        def fill(match: re.Match[str]) -> str:
+            literal, name = match.groups()
+            if name is None:
+                return match[0] if literal is None else f"{{{literal}}}"
+            value = prompt if name == "prompt" else _get(columns, name)
+            if value is _ABSENT or value is None:
+                raise RowError(
+                    f"no value for {{{name}}} in data.prompt_template (found: {_listed(columns)}). "
+                    f"Name a column, or write {{{{{name}}}}} for the text itself."
+                )
+            return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+        return TEMPLATE_PARTS.sub(fill, self.prompt_template or "")
+
+
+@lru_cache(maxsize=256)
+def _offered(names: tuple[str, ...], usual: tuple[str, ...]) -> list[str]:
+    plain = set(map(plain_name, names))
+    return [key for key in usual if key in plain or key.partition(".")[0] in plain]
+
+
+def _get(columns: Any, key: str) -> Any:
+    """By the exact name, else in any letter case, else as a dotted path."""
+    if isinstance(columns, str) and columns.startswith("{"):  # an object, as a table holds it
+        columns = _parsed(columns)
+    if not isinstance(columns, dict):
+        return _ABSENT
+    if key in columns:
+        return columns[key]
+    wanted = plain_name(key)
+    for name, value in columns.items():
+        if plain_name(name) == wanted:
+            return value
+    outer, dot, inner = key.partition(".")
+    return _get(_get(columns, outer), inner) if dot else _ABSENT
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _prompt(key: str, value: Any) -> str | list[Message]:
+    if isinstance(value, str) and value.startswith("[") and '"role"' in value and _is_chat(chat := _parsed(value)):
+        value = chat
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        raise RowError(f"the prompt (`{key}`) is empty. Fill it in, or remove the row.")
+    if isinstance(value, str):
+        return value
+    if not _is_chat(value):
+        raise RowError(
+            f"`{key}` is {json.dumps(value)[:80]}, neither text nor a list of messages with `role` and `content`. "
+            "Correct it, or set data.prompt_key."
+        )
+    return [_without_nulls(message) for message in value]
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or message.get("tool_calls"))
+        for message in value
+    )
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow pads objects with each other's keys, and a template would print the padding."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _listed(columns: dict[str, Any]) -> str:
+    return ", ".join(name[:40] for name in list(columns)[:20]) or "nothing"

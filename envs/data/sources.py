@@ -1,0 +1,145 @@
+"""What a recipe may say about a source: a string, or a mapping with a fixed set of keys.
+
+A source's name goes into seeds and the log, so no default name depends on a folder.
+"""
+
+from __future__ import annotations
+
+import difflib
+import glob
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from envs.data.dataset import Dataset
+from envs.data.readers import FORMATS, hub_parts, is_pattern, read_files, read_function, read_gym, read_hub
+from envs.data.shape import TEMPLATE_PARTS, Shape
+from envs.data_config import DataConfig
+from envs.protocol import TaskError
+from envs.usercode import names_code
+
+HUB, GYM = "hub:", "reasoning-gym:"
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str
+    name: str | None = None
+    weight: float = 1.0
+    reward: Any = None
+    prompt_key: str | None = None  # for this and the next three, None takes `data`'s value and "" turns it off
+    answer_key: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def load_sources(config: DataConfig) -> list[Dataset]:
+    config.validate()
+    if _is_list(config.train):
+        sources = [_parse(spec, f"data.train[{index}]") for index, spec in enumerate(config.train)]
+    else:
+        sources = [_parse(config.train, "data.train")]
+    taken = [source.name for source in sources if source.name]
+    if twice := next((name for name in taken if taken.count(name) > 1), None):
+        raise TaskError(f"data.train: two sources are named {twice}. Rename one.")
+    named = []
+    for source in sources:
+        if not (name := source.name):
+            stem = _default_name(source.path)
+            names = [stem, *(f"{stem}-{count}" for count in range(2, len(sources) + 1))]
+            taken.append(name := next(name for name in names if name not in taken))
+        named.append(_load(name, source, config, evaluation=False))
+    return named
+
+
+def load_source(name: str, spec: Any, config: DataConfig) -> Dataset:
+    """An evaluation set. Unless told, a hub data set gives its test split, and reasoning-gym rows of another seed."""
+    return _load(name, _parse(spec, f"eval.sets.{name}"), config, evaluation=True)
+
+
+def absolute(spec: Any, base: Path) -> Any:
+    """`spec`, or a list of them, with its paths taken from `base`. What is malformed is left for loading to report."""
+    if _is_list(spec):
+        return [absolute(each, base) for each in spec]
+    if isinstance(spec, Mapping):
+        spec = {key: absolute(value, base) if key == "path" else value for key, value in spec.items()}
+        if spec.get("reward") is not None:
+            from envs.task import absolute_reward
+
+            spec["reward"] = absolute_reward(spec["reward"], base)
+        return spec
+    if not isinstance(spec, str) or not spec or spec.startswith(GYM) or "://" in spec:
+        return spec
+    if spec.startswith(HUB):
+        name, colon, rest = spec.removeprefix(HUB).partition(":")
+        return HUB + absolute(name, base) + colon + rest if name.startswith((".", "~")) else spec
+    path, folder = os.path.expanduser(spec), os.path.abspath(base)
+    if glob.has_magic(path) and not names_code(path) and is_pattern(os.path.join(folder, path)):
+        folder = glob.escape(folder)
+    return os.path.normpath(os.path.join(folder, path))
+
+
+def _is_list(spec: Any) -> bool:
+    return isinstance(spec, Sequence) and not isinstance(spec, str)
+
+
+def _parse(spec: Any, key: str) -> Source:
+    given = {name: value for name, value in spec.items() if value is not None} if isinstance(spec, Mapping) else {}
+    known = [each.name for each in fields(Source)]
+    for name, value in given.items():
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name), known, 1)
+            remedy = f"Did you mean {nearest[0]}?" if nearest else f"A source takes {', '.join(known)}."
+            raise TaskError(f"{key}.{name}: unknown key. {remedy}")
+        if name == "weight":
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+                raise TaskError(f"{key}.weight: {value!r} is out of range. Use a number above 0.")
+        elif name != "reward" and not isinstance(value, Mapping if name == "options" else str):
+            raise TaskError(f"{key}.{name}: {value!r} is not {'a mapping' if name == 'options' else 'text'}. Fix it.")
+    source = Source(spec) if isinstance(spec, str) else Source(**{"path": "", **given})
+    if not source.path:
+        raise TaskError(f"{key}: {spec!r} names no data. Give a path, or a mapping with `path`.")
+    if "://" in source.path:
+        raise TaskError(f"{key}: {source.path} is a URL. Download it, or write hub:name for a hub data set.")
+    return source
+
+
+def _default_name(path: str) -> str:
+    if path.startswith(GYM):
+        return path.removeprefix(GYM)
+    if path.startswith(HUB):
+        name, config, _ = hub_parts(path)
+        return "-".join(filter(None, [os.path.basename(name.rstrip("/")), config]))
+    if names_code(path):
+        return Path(path).stem if path.endswith(".py") else path.rpartition(":")[2]
+    stem, suffix = os.path.splitext(re.sub(r"(?i)\.gz$", "", os.path.basename(path)))
+    stem += "" if suffix.lower() in FORMATS else suffix
+    return re.sub(r"[*?]|\[.*?\]", "", stem).strip("-_. ") or "data"
+
+
+def _load(name: str, source: Source, config: DataConfig, evaluation: bool) -> Dataset:
+    path, options, reward = source.path, dict(source.options), source.reward
+    if path.startswith(GYM):  # its columns are known, whatever the other sources call theirs
+        config = replace(config, prompt_key=None, answer_key=None)
+    own = {each.name: getattr(source, each.name) for each in fields(Shape)}
+    shape = Shape(**{key: (getattr(config, key) if value is None else value) or None for key, value in own.items()})
+    if shape.prompt_template and not any(match[2] for match in TEMPLATE_PARTS.finditer(shape.prompt_template)):
+        raise TaskError(f"{path}: data.prompt_template would give every row the same prompt. Put {{prompt}} in it.")
+
+    if path.startswith(GYM):
+        records, reward = read_gym(path, options, evaluation), reward or "reasoning_gym"
+    elif path.startswith(HUB):
+        records = read_hub(path, options, evaluation)
+    elif names_code(path):
+        records = read_function(path, options)
+    else:
+        records = read_files(os.path.expanduser(path), options, shape)
+    dataset = Dataset(name, records, shape, float(source.weight), reward)
+    if not len(dataset):
+        raise TaskError(f"{path}: holds no rows. Add some, or name other data.")
+    return dataset
