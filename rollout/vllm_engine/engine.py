@@ -1,0 +1,193 @@
+"""Requests and updates for vLLM's AsyncLLM.
+
+A token's version is the label that vLLM's scheduler had when it gave the token, and the label changes only during a
+pause. An update that fails leaves vLLM paused for good.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from rollout.config import RolloutConfig, RolloutError
+from rollout.engine import Chunk, Request, check_request
+from rollout.vllm_engine.options import check_options, check_temperature, engine_arguments, prepare_environment
+from weight_sync.config import ModelConfig, WeightSyncConfig
+from weight_sync.host_copy import HostCopy, Patch
+from weight_sync.source import resolve
+
+
+class VllmEngine:
+    @classmethod
+    async def open(
+        cls, model: ModelConfig, sync: WeightSyncConfig, config: RolloutConfig, threads: int, gpus: float | None
+    ) -> VllmEngine:
+        prepare_environment(threads, config.tensor_parallel)
+        engine = await asyncio.to_thread(cls, model, sync, config, gpus)
+        try:
+            await engine._start(sync)
+        except BaseException as error:
+            await engine.close()
+            if isinstance(error, RolloutError) or not isinstance(error, Exception):
+                raise
+            raise _explained(error, "could not start") from error
+        return engine
+
+    def __init__(self, model: ModelConfig, sync: WeightSyncConfig, config: RolloutConfig, gpus: float | None) -> None:
+        import torch
+        from vllm import AsyncEngineArgs
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        from rollout.vllm_engine.writers import AdapterWriter, PatchWriter
+        from weight_sync.model import load_model, published_parameters
+
+        check_options(sync, config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+        module = load_model(model, sync, getattr(torch, sync.dtype))
+        context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+        self.version = 0
+        self.weights = HostCopy(published_parameters(module), sync)
+        del module
+        arguments = engine_arguments(
+            resolve(model), model, sync, config, on_cpu=current_platform.is_cpu(), gpus=gpus, context=context
+        )
+        try:
+            self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        except Exception as error:
+            remedy = "See its log. Check rollout.engine_options; if memory is short, set rollout.max_total_tokens."
+            raise RolloutError(f"{_explained(error, 'could not start')} {remedy}") from error
+        self._writer = (
+            AdapterWriter(self.llm, self.weights, model)
+            if model.lora.rank
+            else PatchWriter(self.llm, self.weights, sync)
+        )
+        self._keep_cache = config.keep_cache
+        self._names = map(str, itertools.count())
+        self._collectors: set[Any] = set()  # of the requests in vLLM
+        self._updating = asyncio.Lock()
+        self._failure: RolloutError | None = None
+
+    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+        check_request(request, self.llm.model_config.get_vocab_size())
+        check_temperature(request.sampling.temperature)
+        started = False
+        while not started:
+            salt = self.version
+            async with aclosing(self._sample(request, salt)) as chunks:
+                async for chunk in chunks:
+                    if self._keep_cache and not started and chunk.version != salt:
+                        break  # it waited through an update, and may have begun on older cache: ask again
+                    started = True
+                    yield chunk
+
+    async def update(self, version: int, patches: Sequence[Patch]) -> None:
+        async with self._updating:
+            if self._failure:
+                raise self._failure
+            try:
+                if self.weights.version != version:
+                    raise RolloutError(f"its host copy is at version {self.weights.version}")
+                await asyncio.to_thread(self._writer.prepare, patches)
+                await self.llm.pause_generation(mode="keep", clear_cache=bool(patches) and not self._keep_cache)
+                await self._writer.write()
+                await self.llm.update_weight_version(str(version))
+                self.version = version
+                await self.llm.resume_generation()
+            except BaseException as error:
+                failure = self._fail(_explained(error, f"could not take version {version}"))
+                if isinstance(error, Exception):
+                    raise failure from error
+                raise
+
+    async def close(self) -> None:
+        self._fail(RolloutError("The vLLM engine is closed."))
+        await asyncio.to_thread(self.llm.shutdown)
+        self._writer.close()
+
+    async def _start(self, sync: WeightSyncConfig) -> None:
+        from rollout.vllm_engine.writers import call_workers
+
+        await call_workers(self.llm, "round", sync.dtype)
+        await self._writer.start()
+        await self.llm.update_weight_version("0")
+
+    async def _sample(self, request: Request, salt: int) -> AsyncGenerator[Chunk, None]:
+        from vllm.inputs import tokens_input
+
+        if self._failure:
+            raise self._failure
+        name, collector, given, finished = next(self._names), None, 0, False
+        # Where the cache is kept, only requests that arrived under one version may share it.
+        prompt = tokens_input(list(map(int, request.tokens)), cache_salt=f"v{salt}" if self._keep_cache else None)
+        try:
+            collector = await self.llm.add_request(
+                name, prompt, _parameters(request), lora_request=self._writer.adapter, priority=request.priority
+            )
+            self._collectors.add(collector)
+            while not finished:
+                if self._failure:
+                    raise self._failure
+                output = await collector.get()
+                completion, finished = output.outputs[0], output.finished
+                if completion.finish_reason not in (None, "stop", "length"):
+                    raise RolloutError(f"vLLM ended a request with {completion.finish_reason!r}. Its log is above.")
+                if finished:
+                    starts = [(span.version, span.start) for span in completion.weight_versions]
+                else:  # vLLM reports the spans only at the end, but keeps them as it goes
+                    starts = list(self.llm.output_processor.request_states[collector.request_id].weight_version_starts)
+                for chunk in _chunks(completion, given, starts, greedy=request.sampling.temperature == 0):
+                    yield chunk
+                given += len(completion.token_ids)
+        except RolloutError:
+            raise
+        except Exception as error:
+            raise self._failure or _explained(error, "failed") from error
+        finally:
+            self._collectors.discard(collector)
+            if not finished and not self._failure:
+                with suppress(Exception):  # a dead engine has nothing left to abort
+                    await self.llm.abort(name)
+
+    def _fail(self, failure: RolloutError) -> RolloutError:
+        self._failure = self._failure or failure
+        for collector in self._collectors:
+            collector.put(self._failure)
+        return self._failure
+
+
+def _parameters(request: Request) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    sampling = request.sampling
+    return SamplingParams(
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        repetition_penalty=sampling.repetition_penalty,
+        max_tokens=sampling.max_new_tokens,
+        seed=int(request.seed) % 2**63,
+        stop_token_ids=sorted(request.stop_ids),
+        ignore_eos=True,  # the request's stop ids are the only ones
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _chunks(completion: Any, given: int, starts: list[tuple[str, int]], greedy: bool) -> Iterator[Chunk]:
+    """Cut the tokens after the first `given` where the version changes. `starts` holds (version, first token)."""
+    tokens = list(completion.token_ids)
+    logprobs = [0.0 if greedy else top[token].logprob for token, top in zip(tokens, completion.logprobs, strict=True)]
+    edges = [max(start - given, 0) for _, start in starts] + [len(tokens)]
+    for (version, _), (first, last) in zip(starts, itertools.pairwise(edges), strict=True):
+        if first < last:
+            reason = completion.finish_reason if last == len(tokens) else None
+            yield Chunk(tokens[first:last], logprobs[first:last], int(version), reason)
+
+
+def _explained(error: BaseException, what: str) -> RolloutError:
+    return RolloutError(f"vLLM {what}: {str(error).strip().rstrip('.') or type(error).__name__}.")

@@ -1,0 +1,143 @@
+"""Bring vLLM's weights to the host copy's version, and prove that they got there.
+
+`prepare` runs in a thread while generation goes on; `write` runs during the pause.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import save
+from vllm.lora.request import LoRARequest
+
+from rollout.config import RolloutError
+from rollout.vllm_engine.layout import View, digest, vector_digests
+from weight_sync.config import ModelConfig, WeightSyncConfig
+from weight_sync.host_copy import HostCopy, Patch
+from weight_sync.lora import adapter_files
+
+MESSAGE_BYTES = 256 << 20  # a message ends with the tensor that takes it past this
+
+
+async def call_workers(llm: Any, method: str, *args: Any) -> list[Any]:
+    """Each rank's answer to a method of our worker extension."""
+    replies = await llm.collective_rpc(f"offbeat_{method}", args=args)
+    for reply in replies:
+        if "error" in reply:
+            raise RolloutError(reply["error"])
+    return [reply["value"] for reply in replies]
+
+
+class PatchWriter:
+    """Every weight is trained: changes are written in place."""
+
+    adapter = None
+
+    def __init__(self, llm: Any, weights: HostCopy, sync: WeightSyncConfig) -> None:
+        self._llm, self._weights, self._sync = llm, weights, sync
+        self._next: tuple[int, bytes] | None = None
+        self._rest: Iterator[tuple[int, bytes]] = iter(())
+
+    async def start(self) -> None:
+        """Check that what vLLM loaded for itself is the host copy, bit for bit, where a patch would be written."""
+        shapes = {name: list(shape) for name, shape in self._weights.shapes.items()}
+        try:
+            if self._llm.model_config.use_mla:
+                raise RolloutError("its latent attention computes with copies of the weights")
+            await asyncio.to_thread(self._compare, await call_workers(self._llm, "survey", shapes, self._sync.dtype))
+        except RolloutError as error:
+            raise RolloutError(
+                f"model.name: vLLM cannot update this model's weights in place ({error}). "
+                "Set model.lora.rank, or rollout.engine=embedded."
+            ) from None
+
+    def prepare(self, patches: Sequence[Patch]) -> None:
+        self._rest = self._messages(patches)
+        self._next = next(self._rest, None)
+
+    async def write(self) -> None:
+        while self._next:
+            count, payload = self._next
+            if set(await call_workers(self._llm, "write", payload)) != {count}:
+                raise RolloutError("a worker skipped some tensors")
+            self._next = await asyncio.to_thread(lambda: next(self._rest, None))
+
+    def close(self) -> None:
+        self._next, self._rest = None, iter(())
+
+    def _compare(self, ranks: list[dict[str, list]]) -> None:
+        for name, tensor in self._weights.tensors.items():
+            shards = {
+                (View(tuple(size), tuple(stride), offset), found)
+                for rank in ranks
+                for (size, stride, offset), found in rank[name]
+            }
+            if sum(math.prod(view.size) for view, _ in shards) < tensor.numel():
+                raise RolloutError(f"{name}: vLLM has no place for it")
+            if any(digest(view.of(tensor)) != found for view, found in shards):
+                raise RolloutError(f"{name}: vLLM holds other values than transformers does")
+
+    def _messages(self, patches: Sequence[Patch]) -> Iterator[tuple[int, bytes]]:
+        """One change for each tensor, because vLLM stages a whole tensor for each. Values come from the host copy."""
+        touched: defaultdict[str, list[torch.Tensor | None]] = defaultdict(list)
+        for patch in patches:
+            touched[patch.name].append(patch.indices)
+        tensors: dict[str, torch.Tensor] = {}
+        count = size = 0
+        for name, runs in touched.items():
+            tensors[name] = flat = self._weights.tensors[name].view(-1)
+            if all(run is not None for run in runs):
+                indices = torch.cat(runs)
+                if not (indices[1:] > indices[:-1]).all():
+                    indices = indices.unique()
+                tensors[name] = flat[indices]
+                tensors[f"{name}/indices"] = indices = indices.int() if len(flat) < 2**31 else indices
+                size += indices.nbytes
+            count, size = count + 1, size + tensors[name].nbytes
+            if size >= MESSAGE_BYTES:
+                yield count, save(tensors)
+                tensors, count, size = {}, 0, 0
+        if tensors:
+            yield count, save(tensors)
+
+
+class AdapterWriter:
+    """LoRA: every request names one adapter, which is replaced in its slot."""
+
+    def __init__(self, llm: Any, weights: HostCopy, model: ModelConfig) -> None:
+        self._llm, self._weights, self._model = llm, weights, model
+        self._folder = tempfile.TemporaryDirectory(prefix="offbeat-adapter-")
+        self._expected = np.empty(0, np.int64)
+        self.adapter = LoRARequest("policy", 1, self._folder.name)
+
+    async def start(self) -> None:
+        await asyncio.to_thread(self.prepare, ())
+        await self.write()
+
+    def prepare(self, patches: Sequence[Patch]) -> None:
+        adapter_files(self._model, self._weights.tensors, self._folder.name)
+        dtype, scale = self._llm.model_config.dtype, self._model.lora.alpha / self._model.lora.rank
+        matrices = [
+            tensor.to(dtype).T if ".lora_A." in name else tensor.to(dtype) * scale  # vLLM folds the scale into B
+            for name, tensor in self._weights.tensors.items()
+        ]
+        self._expected = vector_digests(matrices).numpy()
+
+    async def write(self) -> None:
+        await self._llm.add_lora(LoRARequest("policy", 1, self._folder.name, load_inplace=True))
+        held = np.unique(np.frombuffer(b"".join(await call_workers(self._llm, "adapter")), np.int64))
+        if not np.array_equal(held, self._expected):
+            raise RolloutError(
+                "vLLM's adapter does not hold the values that were sent (if it cannot adapt some of the layers, "
+                "narrow model.lora.target_modules)"
+            )
+
+    def close(self) -> None:
+        self._folder.cleanup()
