@@ -1,0 +1,186 @@
+"""The user's environment: one object an episode, living in a pooled process.
+
+Its plain methods all run on one thread of its own, so a slow one blocks no other episode; async ones run on the main
+thread. Whatever it returns is turned into plain values before it leaves the process.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import reprlib
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, fields
+from typing import Any
+
+from envs.calling import Wants, invoke, plain
+from envs.config import EnvConfig
+from envs.protocol import Feedback, Message, Reply, Row, TaskError
+from envs.rewards.base import finite
+from envs.usercode import UserCode, names_code
+
+RESET = ("seed", "prompt", "answer", "row")
+STEP = ("completion", "final", "reasoning", "finish_reason")
+
+
+@dataclass(frozen=True)
+class Step:
+    """What `step` returns. A tuple of these in order, a dict with these keys or the observation alone will also do."""
+
+    observation: str | list[Message] | None = None
+    reward: float = 0.0
+    done: bool = False
+    context: str | list[Message] | None = None  # replaces the whole conversation
+
+
+def as_messages(value: Any) -> list[Message]:
+    """Text is one message from the user."""
+    if value is None or isinstance(value, str):
+        return [] if value is None else [{"role": "user", "content": str(value)}]
+    messages = [value] if isinstance(value, dict) else value
+    if not isinstance(messages, list) or not all(
+        isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages
+    ):
+        raise ValueError("An observation is text, or a list of messages with `role` and `content`.")
+    return json.loads(json.dumps(messages, default=str))
+
+
+@dataclass(frozen=True)
+class Environment:
+    code: UserCode
+    options: dict[str, Any]
+    gym: bool
+
+    @classmethod
+    def read(cls, env: EnvConfig) -> Environment | None:
+        key, spec = ("env.gym", env.gym) if env.gym else ("env.name", env.name)
+        if not spec:
+            return None
+        if not names_code(spec):
+            raise TaskError(f"{key} is {spec!r}. Write file.py:{'factory' if env.gym else 'Class'}.")
+        return cls(UserCode.read(spec), plain(env.options), bool(env.gym))
+
+    def check(self, source: str, columns: Collection[str]) -> None:
+        make, place = self.code.load(), str(self.code)
+        wants = Wants.of(make, place)
+        wants.check_options(place, self.options)
+        if self.gym:
+            wants.check(place, [*RESET, *self.options], source, columns)
+        elif missing := [name for name in wants.required if name not in self.options]:
+            raise TaskError(f"{place} needs `{missing[0]}`. Set env.options.{missing[0]}.")
+        if not inspect.isclass(make):
+            return
+        for method in ("reset", "step"):
+            if not callable(getattr(make, method, None)):
+                raise TaskError(f"{place} has no `{method}` method. An environment has `reset` and `step`.")
+        if not self.gym:
+            _method_wants(make, "reset", place).check(f"{place}.reset", RESET, source, columns)
+            step = _method_wants(make, "step", place)
+            if not step.names or set(step.required) - {step.names[0], *STEP}:
+                raise TaskError(f"{place}.step takes the reply's text, and by name any of {', '.join(STEP)}.")
+
+    def load(self) -> Callable[..., Any]:
+        make = self.code.load()
+        episodes: dict[str, _Episode] = {}
+
+        async def serve(method: str, session: str, *args: Any) -> Any:
+            if method == "reset":
+                episodes[session] = _Episode(self, make)
+            episode = episodes.pop(session) if method == "close" else episodes[session]
+            try:
+                return await getattr(episode, method)(*args)
+            except _Unusable as error:
+                raise TaskError(f"{self.code}.{method} {error}") from None
+            except BaseException as error:
+                raise TaskError(self.code.describe(error)) from None
+
+        return serve
+
+
+def _method_wants(kind: type, name: str, place: str) -> Wants:
+    wants = Wants.of(getattr(kind, name), f"{place}.{name}")
+    if not inspect.isfunction(inspect.getattr_static(kind, name)):
+        return wants
+    return Wants(wants.names[1:], wants.required[1:], wants.everything)  # without `self`
+
+
+class _Unusable(Exception):
+    def __init__(self, value: Any, remedy: object) -> None:
+        super().__init__(f"returned {reprlib.repr(value)}. {remedy}")
+
+
+class _Episode:
+    def __init__(self, environment: Environment, make: Callable[..., Any]) -> None:
+        self._gym, self._options, self._make = environment.gym, environment.options, make
+        self._thread = ThreadPoolExecutor(1)
+        self._object: Any = None
+
+    async def reset(self, row: Row, seed: int) -> list[Message]:
+        seed %= 2**32  # numpy's older generator takes no more
+        offered = {**row.columns, "seed": seed, "prompt": row.prompt, "answer": row.answer, "row": row.columns}
+        if self._gym:
+            wants = Wants.of(self._make, "env.gym")
+            asked = {name: offered.get(name) for name in wants.required}
+            self._object = await invoke(self._thread, self._make, **(asked | plain(self._options)))
+            result = await invoke(self._thread, self._object.reset, seed=seed)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise _Unusable(result, "Return (observation, info).")
+            first: Any = _gym_text(*result)
+        else:
+            self._object = await invoke(self._thread, self._make, **plain(self._options))
+            reset = self._object.reset
+            first = result = await invoke(self._thread, reset, **Wants.of(reset, "reset").pick(offered))
+        prompt = as_messages(row.prompt)
+        try:
+            messages = as_messages(first)
+        except ValueError as error:
+            raise _Unusable(result, f"{error} For (observation, info), use env.gym.") from None
+        kept = [message for message in prompt if message["role"] == "system" and isinstance(first, str)]
+        return kept + messages or prompt
+
+    async def step(self, reply: Reply) -> Feedback:
+        step = self._object.step
+        if self._gym:
+            result = await invoke(self._thread, step, reply.final)
+            if not isinstance(result, tuple | list) or len(result) != 5:
+                raise _Unusable(result, "Return (observation, reward, terminated, truncated, info).")
+            return _feedback(Step(_gym_text(result[0], result[4]), result[1], result[2] or result[3]))
+        wants = Wants.of(step, "step")
+        offered = dict(zip(STEP, (reply.text, reply.final, reply.reasoning, reply.finish_reason), strict=True))
+        return _feedback(await invoke(self._thread, step, **wants.pick({wants.names[0]: reply.final, **offered})))
+
+    async def close(self) -> None:
+        try:
+            if hasattr(self._object, "close"):
+                await invoke(self._thread, self._object.close)
+        finally:
+            self._thread.shutdown(wait=False)
+
+
+def _gym_text(observation: Any, info: Any) -> str | None:
+    """GEM keeps the instruction for the next turn in `info["suffix"]`."""
+    suffix = info.get("suffix") if isinstance(info, Mapping) else None
+    return None if observation is None else f"{observation}\n{suffix}" if suffix else str(observation)
+
+
+def _feedback(result: Any) -> Feedback:
+    keys = [field.name for field in fields(Step)]
+    if isinstance(result, Step):
+        step = result
+    elif isinstance(result, tuple) and 0 < len(result) <= len(keys):
+        step = Step(*result)
+    elif isinstance(result, Mapping) and result and set(result) <= set(keys):
+        step = Step(**result)
+    elif isinstance(result, str | list):
+        step = Step(result)
+    else:
+        remedy = f"Return (observation, reward, done), or a dict with any of {', '.join(keys)}."
+        raise _Unusable(result, f"{remedy} For Gymnasium's five values, use env.gym.")
+    reward = finite(step.reward)
+    if reward is None:
+        raise _Unusable(step.reward, "A turn's reward is a finite number.")
+    try:
+        return Feedback(as_messages(step.observation), reward, bool(step.done), as_messages(step.context) or None)
+    except ValueError as error:
+        raise _Unusable(result, error) from None

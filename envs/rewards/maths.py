@@ -1,0 +1,149 @@
+"""The `math` reward: take one final answer from the reply, then compare it with the row's.
+
+Plain numbers are compared exactly, as fractions. Anything else goes to math-verify, in the pool, with its tolerances
+taken out: 0.333333 is not 1/3.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+from envs.config import EnvConfig
+from envs.pool import Pool
+from envs.protocol import Attempt
+from envs.rewards.answers import LONGEST, announced, marked
+from envs.rewards.base import Reward, Values, accepted_answers, option
+
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = "|".join(_SCALES)
+_DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+_NUMBER = re.compile(rf"([-+]?) ?({_DIGITS})(?:[eE]([-+]?\d{{1,3}}))?(?: ?/ ?({_DIGITS}))?((?: (?:{_SCALE}))*)", re.I)
+_IN_PROSE = re.compile(
+    rf"(?:(?<![\w)])-)?(?<![\d.])(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_DIGITS}(?:[eE][-+]?\d+|/\d+|\^\{{?-?\d+\}}?)?)"
+    rf"(?: (?:{_SCALE})\b)*%?"
+)
+# Words that change the value before them, and so are no unit.
+_OPERATORS = re.compile(
+    rf"\b(?:pi|sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|half|halves|thirds?|fourths?|fifths?|tenths?|{_SCALE})\b",
+    re.I,
+)
+_UNIT = re.compile(
+    r"(?<=[\d})])(?: +[A-Za-z]{2}|[A-Za-z]{5}|(?:cm|km|kg|mm|ml|mph)\b)(?:[A-Za-z '/,-]|\^\{?[23]\}?$)*$"
+)
+_TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s?\{([^{}]*)\}")
+_TEXT_UNIT = re.compile(r"(?<=[\d})])\s?\\(?:text|textrm|mathrm|mbox)\s?\{([A-Za-z ./]+)\}(?:\^\{?[23]\}?)?$")
+_CLAUSE_END = re.compile(r"[.!](?:\s|$)(?<!!\s)(?<!!)|,? (?:because|since|which|so)\b| \([A-Za-z]{2}|!\s+[A-Z]")
+
+
+def _tidy(answer: str) -> str:
+    """Without currency, delimiters, emphasis, spacing and a trailing unit."""
+    answer = answer[:LONGEST].replace("−", "-").replace("{,}", ",").replace("\\%", "%")
+    answer = re.sub(r"\\?[$€£¥]|\\[()\[\]!]|\^\{?\\circ\}?|°|(?<!\w)\*\*|\*\*(?![\d(])", "", answer)
+    answer = re.sub(r"(?<=\d)(?:\\,|\s)(?=\d{3}(?![\d/]))", "", answer)
+    answer = " ".join(re.sub(r"(?<!\\)\\[,;: ]|~", " ", answer).split()).rstrip(". ")
+    if (unit := _TEXT_UNIT.search(answer)) and not _OPERATORS.search(unit[1]) and unit[1] not in ("i", "e"):
+        answer = answer[: unit.start()]
+    if _NUMBER.match(bare := " ".join(_TEXT.sub(r" \1", answer).split())):
+        answer = bare
+    scaled = number.end() if (number := _NUMBER.match(answer)) and number[5] else 0
+    if scaled and re.fullmatch(r"( [A-Za-z]+)*", answer[scaled:]) and not _OPERATORS.search(answer[scaled:]):
+        return answer[:scaled]
+    if (unit := _UNIT.search(answer)) and not _OPERATORS.search(unit[0]):
+        answer = answer[: unit.start()]
+    return answer.strip()
+
+
+def _number(answer: str) -> Fraction | None:
+    match = _NUMBER.fullmatch(answer)
+    if not match:
+        return None
+    sign, digits, exponent, divisor, scales = match.groups()
+    value = Fraction(Decimal(f"{sign}{digits.replace(',', '')}e{exponent or 0}"))
+    for scale in scales.lower().split():
+        value *= _SCALES[scale]
+    below = Fraction(Decimal((divisor or "1").replace(",", "")))
+    return value / below if below else None
+
+
+def final_answer(text: str, strict: bool = False, whole: bool = True) -> str:
+    """The reply's answer, or "". A reply that was cut off (not `whole`) has an answer only if it marked one."""
+    answer = marked(text)
+    if answer is not None or strict:
+        return _tidy(answer or "")
+    if answer := announced(text):
+        answer = _tidy(_CLAUSE_END.split(answer, maxsplit=1)[0])
+        if not re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,} ", answer):
+            return answer
+        if len(numbers := _IN_PROSE.findall(answer)) == 1 and not re.search(r"\\|\bnot\b", answer):
+            return numbers[0]  # "Answer: she has 18 eggs"
+    if not whole:
+        return ""
+    tail = re.sub(r"\\?[$€£¥]", "", text[-10 * LONGEST :]).replace("−", "-").replace("{,}", ",")
+    return _tidy(numbers[-1]) if (numbers := _IN_PROSE.findall(tail)) else ""
+
+
+def _plainly_equal(gold: str, answer: str) -> bool | None:
+    """None where it takes algebra to tell."""
+    if gold == answer:
+        return True
+    a, b = _number(gold.removesuffix("%").strip()), _number(answer.removesuffix("%").strip())
+    if a is None or b is None:
+        return None
+    # Data sets give the answer to "what percentage" as 25, as 25% and as 0.25.
+    return a == b or a / (100 if gold.endswith("%") else 1) == b / (100 if answer.endswith("%") else 1)
+
+
+class Math(Reward):
+    needs_answer = True
+
+    def __init__(self, strict: bool = False) -> None:
+        self.strict = option("strict", strict, bool)
+
+    async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
+        golds = [_tidy(marked(gold) or announced(gold) or gold) for gold in accepted_answers(attempt)]
+        answer = final_answer(attempt.reply.final, self.strict, attempt.reply.finish_reason != "length")
+        for gold in golds if answer else ():
+            equal = _plainly_equal(gold, answer)
+            if equal is None:
+                equal = await pool.call(self, gold, answer, timeout=env.reward_timeout)
+            if equal:
+                return {"score": 1.0, "no_answer": 0.0}
+        return {"score": 0.0, "no_answer": float(not answer)}
+
+    def load(self) -> Callable[[str, str], bool]:
+        import sympy
+        from math_verify import LatexExtractionConfig, parse, verify
+
+        # Its own removal of units would make 2m equal to 2.
+        latex = LatexExtractionConfig(boxed_match_priority=0)
+        latex = replace(latex, normalization_config=replace(latex.normalization_config, units=False))
+        never = 10**6  # its own time limit would report a slow comparison as a wrong answer; the pool's applies
+
+        def read(text: str) -> Any:
+            if (number := _number(text)) is not None:
+                return sympy.Rational(number.numerator, number.denominator)
+            if re.search(r"(?<![\^_\d])\d+ \d+(?![\d/])", text):
+                return None
+            # The parser takes a whole number before any other number for a mixed fraction, and adds them.
+            text = re.sub(r"(?<=\d) ?(?=\(|\\left\()", r" \\cdot ", text) if not re.search("[_^]", text) else text
+            text = re.sub(r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text).replace("%", "\\%")
+            text = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi", text)
+            found = parse(f"\\boxed{{{text}}}", [latex], "no_fallback", "first_match", parsing_timeout=never)
+            if not found:
+                return None
+            exact = {decimal: sympy.Rational(str(decimal)) for decimal in found[0].atoms(sympy.Float)}
+            return found[0].xreplace(exact) if exact else found[0]
+
+        def equal(gold: str, answer: str) -> bool:
+            a, b = read(gold), read(answer)
+            if a is None or b is None:
+                return "".join(gold.split()) == "".join(answer.split())
+            return bool(verify(a, b, numeric_precision=100, timeout_seconds=never))
+
+        equal(r"\frac{1}{2}", "x")  # builds the parser's tables before any clock runs
+        return equal

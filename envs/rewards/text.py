@@ -1,0 +1,94 @@
+"""Rewards on the text of a reply: `exact`, `regex` and `reasoning_gym`."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from envs.config import EnvConfig
+from envs.pool import Pool
+from envs.protocol import Attempt, TaskError
+from envs.rewards.answers import announced, marked, tagged
+from envs.rewards.base import Reward, Values, accepted_answers, finite, option
+
+
+class Exact(Reward):
+    """The final text, or the answer marked in it, is the row's answer, apart from runs of white space."""
+
+    needs_answer = True
+
+    def __init__(self, ignore_case: bool = False) -> None:
+        self.ignore_case = option("ignore_case", ignore_case, bool)
+
+    async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
+        golds = set(map(self._fold, accepted_answers(attempt)))
+        final = attempt.reply.final
+        answer = marked(final)
+        if answer is None:
+            answer = announced(final) or ""
+            answer = answer if self._fold(answer) in golds else answer.removesuffix(".").rstrip("*")
+        return {"score": float(self._fold(final) in golds or self._fold(answer) in golds)}
+
+    def _fold(self, text: str) -> str:
+        return " ".join((text.casefold() if self.ignore_case else text).split())
+
+
+class Regex(Reward):
+    """The reply, thinking included, matches a pattern. The search runs in the pool, as it may backtrack for ever."""
+
+    def __init__(self, pattern: str, full: bool = False) -> None:
+        self.full = option("full", full, bool)
+        try:
+            self.pattern = re.compile(option("pattern", pattern, str), re.DOTALL)
+        except re.error as error:
+            raise TaskError(f"options.pattern is not a regular expression ({error}). Correct it.") from None
+
+    async def start(self, pool: Pool) -> None:
+        await pool.warm(self)
+
+    async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
+        return {"score": float(await pool.call(self, attempt.reply.text, timeout=env.reward_timeout))}
+
+    def load(self) -> Callable[[str], bool]:
+        return lambda text: bool(self.pattern.fullmatch(text.strip()) if self.full else self.pattern.search(text))
+
+
+class ReasoningGym(Reward):
+    """The task's own `score_answer`, on the marked answer or else on the whole final text."""
+
+    def check(self, env: EnvConfig, source: str, columns: Collection[str]) -> None:
+        if importlib.util.find_spec("reasoning_gym") is None:
+            raise TaskError("reward reasoning_gym: the package is missing. Run: pip install 'offbeat[reasoning-gym]'")
+        if not {"reasoning_gym", "metadata"} <= set(columns):
+            raise TaskError(
+                f"reward reasoning_gym: {source} is not a reasoning-gym task (found: {', '.join(columns)}). "
+                "Choose another reward for it."
+            )
+
+    async def start(self, pool: Pool) -> None:
+        await pool.warm(self)
+
+    async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
+        final = attempt.reply.final
+        answer = tagged(final) or marked(final) or announced(final)
+        value = await pool.call(self, answer or final.strip(), attempt.row.columns, timeout=env.reward_timeout)
+        if value is None:
+            raise TaskError(f"the task of {attempt.source} gave no finite score")
+        return {"score": value, "no_answer": float(not (answer or final.strip()))}
+
+    def load(self) -> Callable[[str, dict[str, Any]], float | None]:
+        import reasoning_gym
+
+        tasks: dict[str, Any] = {}
+
+        def score(answer: str, entry: dict[str, Any]) -> float | None:
+            origin = entry["reasoning_gym"]
+            key = json.dumps(origin, sort_keys=True)
+            if key not in tasks:
+                tasks[key] = reasoning_gym.create_dataset(origin["task"], **(origin.get("options") or {}))
+            return finite(tasks[key].score_answer(answer, entry)) if answer else 0.0
+
+        return score

@@ -1,0 +1,108 @@
+"""The first program inside the sandbox: set the limits, run the pieces and the tests, and report.
+
+Its text is passed to `python -c`, so it imports nothing of ours.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import sys
+
+
+def _confine(request: dict) -> None:
+    limits = {
+        resource.RLIMIT_AS: request["memory"] if sys.platform == "linux" else None,
+        resource.RLIMIT_FSIZE: request["file_size"],
+        resource.RLIMIT_NPROC: request["processes"],
+        resource.RLIMIT_CPU: int(request["seconds"] * (os.cpu_count() or 1)) + 2,  # should the parent be killed
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in limits.items():
+        if limit is not None:
+            hard = resource.getrlimit(kind)[1]
+            resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+    if request["user"]:
+        os.setgroups([])
+        os.setgid(request["user"])
+        os.setuid(request["user"])
+
+
+def _feed(text: str) -> None:
+    with open("stdin", "w+") as file:
+        file.write(text)
+        file.seek(0)
+        os.dup2(file.fileno(), 0)
+    os.remove("stdin")
+    sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
+
+
+def _test(tests: str, entry: str, scope: dict) -> None:
+    """Tests that only define `check`, `test_*` functions or unittest cases would pass unrun, so those are called."""
+    unittest = None
+    if "unittest" in tests:
+        import unittest
+
+        unittest.main = lambda *args, **kwargs: None  # type: ignore[assignment, misc]
+    before = dict(scope)
+    scope["__name__"] = "__main__"
+    exec(compile(tests, "<tests>", "exec", dont_inherit=True), scope)
+    for name, value in list(scope.items()):
+        if before.get(name) is value or getattr(value, "__module__", "") != "__main__":
+            continue
+        if unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
+            result = unittest.TestResult()
+            unittest.defaultTestLoader.loadTestsFromTestCase(value).run(result)
+            assert result.wasSuccessful() and not result.skipped, result.failures + result.errors
+        elif isinstance(value, type) and name.startswith("Test"):
+            for method in (method for method in vars(value) if method.startswith("test")):
+                getattr(value(), method)()
+        elif name == "check" and entry:
+            value(scope[entry])
+        elif name.startswith("test") and hasattr(value, "__code__") and not value.__code__.co_argcount:
+            value()
+
+
+def _run(request: dict) -> None:
+    script = request["tests"] is None
+    module = sys.modules["__main__"] = sys.modules["solution"] = type(sys)("__main__" if script else "solution")
+    vars(module).update(exit=sys.exit, quit=sys.exit)
+    try:
+        for piece in request["pieces"]:
+            exec(compile(piece, "<program>", "exec", dont_inherit=True), vars(module))
+    except SystemExit as stop:
+        if stop.code or not script:
+            raise
+    if not script:
+        _test(request["tests"], request["entry"], vars(module))
+    elif "threading" in sys.modules:  # contest programs often do their work on a thread with a deeper stack
+        sys.modules["threading"]._shutdown()
+
+
+def main() -> None:
+    request = json.load(sys.stdin)
+    sys.path += sys.argv[1:]
+    del sys.argv[1:]
+    _confine(request)
+    _feed(request.pop("stdin"))
+    report, token, write, leave, getpid = os.dup(2), request.pop("token").encode(), os.write, os._exit, os.getpid
+    os.dup2(1, 2)
+    pid = getpid()
+    write(report, b"<started>")
+    try:
+        _run(request)
+        sys.stdout.flush()
+        if getpid() == pid:
+            write(report, token)
+    except BaseException as error:
+        import traceback
+
+        sys.stdout.flush()
+        print(*traceback.format_exception_only(error), sep="", end="", file=sys.stderr, flush=True)
+    finally:
+        leave(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""A run's rewards, environment and tools: read and checked once, before anything starts, then sent to every worker."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from envs.calling import plain
+from envs.config import EnvConfig
+from envs.environment import Environment
+from envs.protocol import TaskError
+from envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
+from envs.rewards.user import UserReward
+from envs.tools import Tool
+
+__all__ = ["Task", "absolute_env", "absolute_reward"]
+
+
+@dataclass(frozen=True)
+class Task:
+    env: EnvConfig
+    terms: dict[str, list[Term]]  # by source
+    environment: Environment | None
+    toolset: list[Tool]
+
+    @classmethod
+    def build(
+        cls,
+        env: EnvConfig,
+        rewards: Mapping[str, Any],
+        columns: Mapping[str, list[str]],
+        answered: Collection[str] | None = None,
+    ) -> Task:
+        """Import the user's files and check them against each source's columns, calling none of their functions.
+
+        `answered` names the sources whose rows have an answer. Without it, that is judged by the usual column names.
+        """
+        if answered is None:
+            from envs.data.shape import ANSWER_KEYS, plain_name  # loads pyarrow, which no worker needs
+
+            usual = {key.partition(".")[0] for key in ANSWER_KEYS} | {"messages", "conversation"}
+            answered = [source for source, names in columns.items() if usual & set(map(plain_name, names))]
+        env = EnvConfig(**{field.name: plain(getattr(env, field.name)) for field in fields(EnvConfig)})
+        env.validate()
+        with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying a command's results
+            environment = Environment.read(env)
+            toolset = [Tool.read(spec, env) for spec in env.tools]
+            names = [tool.name for tool in toolset]
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise TaskError(f"env.tools: two tools are named {twice[0]}. Rename one.")
+            terms: dict[str, list[Term]] = {}
+            read: dict[str, list[Term]] = {}  # sources with the same reward share it, and so its limits
+            for source, spec in rewards.items():
+                key = repr(plain(spec))
+                terms[source] = read[key] = read.get(key) or read_terms(spec)
+                if not terms[source] and environment is None:
+                    raise TaskError(f"reward: nothing scores {source}. Set `reward`, or env.name or env.gym.")
+                for term in terms[source]:
+                    term.reward.check(env, source, columns[source])
+                    if term.reward.needs_answer and source not in answered:
+                        raise TaskError(
+                            f"reward {term.label}: {source} has no answer column "
+                            f"(found: {', '.join(columns[source])}). Set data.answer_key."
+                        )
+                if environment:
+                    environment.check(source, columns[source])
+        return cls(env, terms, environment, toolset)
+
+    def files(self) -> dict[str, str]:
+        """The digest of each of the user's files, under a label that does not depend on where the file is."""
+        digests = {f"tool {tool.name}": tool.code.digest for tool in self.toolset if tool.code}
+        if self.environment:
+            digests["environment"] = self.environment.code.digest
+        for source, terms in self.terms.items():
+            for index, term in enumerate(terms):
+                if isinstance(term.reward, UserReward):
+                    name = term.label if term.reward.code.name else index  # otherwise the label is the file's name
+                    digests[f"reward {name} of {source}"] = term.reward.code.digest
+        return digests
+
+    def tools(self) -> list[dict[str, Any]] | None:
+        return [tool.schema for tool in self.toolset] or None
+
+
+def absolute_env(env: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The `env` section with its files taken from `base`."""
+    section = plain(env)
+    for key in section.keys() & {"name", "gym"}:
+        section[key] = absolute_code(section[key], base)
+    if isinstance(section.get("tools"), list):
+        section["tools"] = [absolute_code(spec, base) for spec in section["tools"]]
+    return section

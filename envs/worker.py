@@ -1,0 +1,206 @@
+"""An environment worker: scores episodes and holds the environments of those in flight.
+
+None of the user's code runs in this process, so nothing that it does can block or end the worker. Its failures come
+back as values with `error` set.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import copy
+import itertools
+import math
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from envs.calling import one_line
+from envs.environment import as_messages
+from envs.pool import Failed, Fault, Lost, Pool, Process
+from envs.protocol import Attempt, Feedback, Opening, Reply, Row, Score, SessionLost, TaskError
+from envs.rewards.base import Values
+from envs.rewards.spec import Term
+from envs.task import Task
+from envs.thinking import split_thinking
+from envs.tools import Toolbox
+
+ABANDONED = 2  # a session unused for this many times env.timeout is freed
+SCORED_AT_ONCE = 256  # by score_rows
+
+
+@dataclass
+class _Session:
+    host: Process | None  # holds the environment's object; None with tools alone
+    expiry: asyncio.TimerHandle | None = None
+    latest: tuple[int, str, asyncio.Task[Feedback]] | None = None  # turn, the reply's text, and the answer to it
+
+
+class EnvWorker:
+    def __init__(self, task: Task) -> None:
+        self.id = secrets.token_hex(6)
+        self.task = task = copy.deepcopy(task)  # rewards keep connections and limits that belong to one event loop
+        self.pool = Pool(task.env.processes)
+        self.hosts = Pool(task.env.processes)  # apart, so that no reward or tool can take an environment down with it
+        self._toolbox = Toolbox(task.toolset, self.pool, task.env)
+        self._rewards = list(dict.fromkeys(term.reward for terms in task.terms.values() for term in terms))
+        self._sessions: dict[str, _Session] = {}
+        self._numbers = itertools.count()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Import the user's files in a first process, so that one which cannot run on this node fails now."""
+        try:
+            for reward in self._rewards:
+                await reward.start(self.pool)
+            for tool in self.task.toolset:
+                if tool.code:
+                    await self.pool.warm(tool, shared=True)
+            if self.task.environment:
+                await self.hosts.warm(self.task.environment, shared=True)
+        except (Failed, Fault) as error:
+            await self.close()
+            raise TaskError(str(error) if isinstance(error, Failed) else f"A file of the task {error}.") from None
+
+    async def close(self) -> None:
+        for session in list(self._sessions):
+            self._free(session)
+        if self._closing:
+            await asyncio.wait(self._closing, timeout=1.0)  # environments get a moment for their own `close`
+        await asyncio.gather(self.pool.close(), self.hosts.close(), *(reward.close() for reward in self._rewards))
+
+    async def score(self, attempt: Attempt) -> Score:
+        terms = self.task.terms[attempt.source]
+        results = await asyncio.gather(*(self._values(term, attempt) for term in terms))
+        rewards, weighted, errors = {}, [], []
+        for term, values in zip(terms, results, strict=True):
+            if isinstance(values, str):
+                errors.append(one_line(f"reward {term.label}: {values}"))
+            elif "score" in values:
+                weighted.append(term.weight * values["score"])
+                rewards |= {term.label if name == "score" else f"{term.label}/{name}": x for name, x in values.items()}
+        if terms and not weighted:
+            errors.append(f"no reward applies to this row of {attempt.source}: each returned None")
+        if not math.isfinite(total := sum(weighted, 0.0)):
+            errors.append("the weighted sum of the rewards is not finite")
+        return Score(None, rewards, errors[0]) if errors else Score(total, rewards)
+
+    async def _values(self, term: Term, attempt: Attempt) -> Values | str:
+        try:
+            return await term.reward.score(attempt, self.pool, self.task.env)
+        except (Failed, TaskError) as error:
+            return str(error)
+        except Fault as error:
+            remedy = " Make it faster, or raise env.reward_timeout." if "did not finish" in str(error) else ""
+            return f"{getattr(term.reward, 'code', 'it')} {error}.{remedy}"
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+
+    async def reset(self, source: str, row: Row, seed: int) -> Opening:
+        name, environment = f"{self.id}/{next(self._numbers)}", self.task.environment
+        if environment is None:
+            self._sessions[name] = _Session(None)
+            self._touch(name)
+            return Opening(name, as_messages(row.prompt), self.task.tools())
+        try:
+            host = self.hosts.hold()
+            self._sessions[name] = _Session(host)
+            self._touch(name)
+            messages = await host.call(environment, "reset", name, row, seed, timeout=self.task.env.step_timeout)
+        except (Failed, Fault) as error:
+            self._free(name)
+            return Opening(name, [], error=self._explain("reset", error))
+        return Opening(name, messages, self.task.tools())
+
+    async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
+        state = self._sessions.get(session)
+        if state is None:
+            raise SessionLost(f"session {session} is unknown: it ended, expired or belonged to another worker")
+        self._touch(session)
+        if state.latest is None or (turn == state.latest[0] + 1 and state.latest[2].done()):
+            state.latest = turn, reply.text, asyncio.create_task(self._advance(session, state, reply))
+        elif (turn, reply.text) != state.latest[:2]:
+            # The environment cannot be wound back, and its answer to another reply would be false.
+            self._free(session)
+            raise SessionLost(f"session {session} cannot take this reply for turn {turn} after turn {state.latest[0]}")
+        task = state.latest[2]
+        await asyncio.wait([task])  # a caller that gives up does not cancel the step
+        if task.cancelled():
+            raise SessionLost(f"session {session} was ended during its step")
+        return task.result()
+
+    async def _advance(self, name: str, state: _Session, reply: Reply) -> Feedback:
+        try:
+            if results := await self._toolbox.answer(reply.final):
+                return Feedback(results)
+            if state.host is None or self.task.environment is None:
+                return Feedback([], done=True)
+            return await state.host.call(self.task.environment, "step", name, reply, timeout=self.task.env.step_timeout)
+        except Lost as error:
+            raise SessionLost(f"an environment in the same process as session {name} {error}") from None
+        except (Failed, Fault, TaskError) as error:
+            return Feedback([], done=True, error=self._explain("step", error))
+
+    def _explain(self, method: str, error: Exception) -> str:
+        if not isinstance(error, Fault) or self.task.environment is None:
+            return one_line(str(error))
+        remedy = " Make it faster, or raise env.step_timeout." if "did not finish" in str(error) else ""
+        return f"{self.task.environment.code}.{method} {error}.{remedy}"
+
+    async def end(self, session: str) -> None:
+        self._free(session)
+
+    def _touch(self, name: str) -> None:
+        state = self._sessions[name]
+        if state.expiry:
+            state.expiry.cancel()
+        state.expiry = asyncio.get_running_loop().call_later(ABANDONED * self.task.env.timeout, self._free, name)
+
+    def _free(self, name: str) -> None:
+        """Forget the session now, and close its environment in the background: nobody waits for a slow `close`."""
+        state = self._sessions.pop(name, None)
+        if state is None:
+            return
+        if state.expiry:
+            state.expiry.cancel()
+        if state.latest:
+            state.latest[2].cancel()
+        if state.host:
+            task = asyncio.create_task(self._close_environment(name, state.host))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    async def _close_environment(self, name: str, host: Process) -> None:
+        assert self.task.environment is not None
+        try:
+            with contextlib.suppress(Failed, Fault):  # the episode's result no longer depends on it
+                await host.call(self.task.environment, "close", name, timeout=self.task.env.step_timeout)
+        finally:
+            host.release()
+
+
+def attempt_of(source: str, row: Row, completion: str) -> Attempt:
+    """A single-turn episode that ended by itself. It has no token ids."""
+    reply = Reply(completion, *split_thinking(completion), "stop")
+    return Attempt(source, row, reply, [*as_messages(row.prompt), {"role": "assistant", "content": completion}], [])
+
+
+def score_rows(task: Task, source: str, completions: Iterable[tuple[Row, str]]) -> list[Score]:
+    """Score written completions as training would, in order."""
+
+    async def score_all() -> list[Score]:
+        worker = EnvWorker(task)
+        waiting, scores = enumerate(completions), {}
+
+        async def drain() -> None:
+            for index, (row, completion) in waiting:
+                scores[index] = await worker.score(attempt_of(source, row, completion))
+
+        try:
+            await worker.start()
+            await asyncio.gather(*(drain() for _ in range(SCORED_AT_ONCE)))
+        finally:
+            await worker.close()
+        return [scores[index] for index in range(len(scores))]
+
+    return asyncio.run(score_all())

@@ -1,0 +1,186 @@
+import asyncio
+import gzip
+import json
+import shutil
+import socket
+import uuid
+
+import psutil
+import pytest
+
+from envs import sandbox
+from envs.protocol import Row, TaskError
+from envs.sandbox import Sandbox
+from envs.worker import score_rows
+from tests.envs.scoring import build, rewards, row, scores
+
+needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
+ADD = "def add(a, b):\n    return a + b\n"
+SUBTRACT = ADD.replace("+", "-")
+TESTS = "assert add(2, 3) == 5"
+QUICK = {"name": "code", "options": {"timeout": 0.3}}
+
+
+def run(code, **limits):
+    return asyncio.run(Sandbox(**limits).run([code]))
+
+
+@pytest.fixture(scope="module")
+def humaneval(public_data):
+    with gzip.open(public_data / "humaneval" / "HumanEval.jsonl.gz", "rt") as file:
+        return [Row(entry["prompt"], None, entry) for entry in map(json.loads, file)]
+
+
+@needs_sandbox
+@pytest.mark.slow
+def test_every_humaneval_reference_passes_as_a_body_and_as_a_fenced_function(humaneval):
+    pairs = [(entry, entry.columns["canonical_solution"]) for entry in humaneval]
+    pairs += [(entry, f"Here:\n```python\n{entry.prompt}{body}```\nDone.") for entry, body in pairs]
+    assert rewards("code", pairs, processes=2) == [1.0] * 328
+
+
+@needs_sandbox
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body", ["pass", "import sys; sys.exit(0)", "import os; os._exit(0)", "while True: __import__('time').sleep(0.01)"]
+)
+def test_no_humaneval_problem_is_passed_without_solving_it(humaneval, body):
+    reward = QUICK if "while" in body else "code"
+    assert rewards(reward, [(entry, f"    {body}\n") for entry in humaneval]) == [0.0] * 164
+
+
+@needs_sandbox
+def test_a_body_or_a_whole_function_completes_the_prompt():
+    stub = 'import math\ndef root(x):\n    """Root."""\n'
+    entry = row(prompt=stub, entry_point="root", test="def check(f):\n    assert f(9) == 3")
+    replies = ["    return math.sqrt(x)", "```python\ndef root(x): return math.sqrt(x)\n```", "    pass", ""]
+    assert rewards("code", [(entry, reply) for reply in replies]) == [1, 1, 0, 0]
+
+
+@needs_sandbox
+def test_the_solution_is_found_among_other_blocks():
+    replies = [
+        f"```python\n{SUBTRACT}```\nFixed:\n```py\n{ADD}```\nUse:\n```python\nadd(1)\n```\n```text\ndef x\n```",
+        f"1. Write it:\n   ```python\n   {ADD.replace('    ', '       ')}   ```",
+        f"Sure: ```python\n{ADD}if __name__ == '__main__':\n    input()```",
+        f"<think>```python\n{ADD}```</think>No.",
+    ]
+    assert rewards("code", [(row(tests=TESTS), reply) for reply in replies]) == [1, 1, 1, 0]
+
+
+@needs_sandbox
+def test_tests_that_are_only_defined_are_still_run():
+    styles = [
+        [TESTS, "assert add(0, 0) == 0"],
+        json.dumps([TESTS]),
+        f"def test_add():\n    {TESTS}",
+        f"class TestAdd:\n    def test_add(self):\n        {TESTS}",
+        f"if __name__ == '__main__':\n    {TESTS}",
+        f"import unittest\nclass T(unittest.TestCase):\n    def test_add(self):\n        {TESTS}\nunittest.main()",
+    ]
+    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (ADD, SUBTRACT)]) == [1, 0] * 6
+
+
+@needs_sandbox
+def test_cases_of_input_and_output():
+    entry = row(tests=[{"input": "2 3\n", "output": "5\n"}, {"input": "1 1", "output": "2"}])
+    assert rewards("code", [(entry, "print(sum(map(int, input().split())))\nexit()"), (entry, "print(5)")]) == [1, 0]
+
+
+@needs_sandbox
+def test_exiting_printing_and_looping_score_zero():
+    replies = [
+        "import sys; sys.exit(0)",
+        "import os; os._exit(0)",
+        "def add(a, b): raise SystemExit(0)",
+        "import os\nfor fd in (1, 2, 3): os.write(fd, b'<started> passed OK')\nos._exit(0)",
+        "while True: print('x' * 10000)",
+        "def add(:",
+        "while True: pass",
+    ]
+    got = scores(QUICK, [(row(tests=TESTS), reply) for reply in replies])
+    assert [score.reward for score in got] == [0.0] * 7
+    assert got[-1].rewards["code/timeout"] == 1
+
+
+@needs_sandbox
+def test_unusable_tests_are_unscored():
+    broken = ["", None, "assert (", "def check(f):\n    assert False"]
+    assert rewards("code", [(row(tests=tests), ADD) for tests in broken]) == [None] * 4
+
+
+@needs_sandbox
+def test_the_program_sees_no_file_variable_or_server_of_ours(tmp_path, monkeypatch):
+    secret = tmp_path / "secret.txt"
+    secret.write_text("secret")
+    monkeypatch.setenv("TEST_SECRET", "secret")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        result = run(
+            f"""import os, socket
+for act in (
+    lambda: open({str(secret)!r}).read(),
+    lambda: open({str(secret)!r}, "w"),
+    lambda: open({__file__!r}).read(),
+    lambda: os.environ["TEST_SECRET"],
+    lambda: socket.create_connection({server.getsockname()!r}, 1),
+    lambda: open("scratch", "w").write("x"),
+):
+    try:
+        act()
+        print("allowed")
+    except (OSError, KeyError):
+        print("refused")
+print([bool(os.statvfs(path).f_flag & os.ST_RDONLY) for path in ("/", "/usr", "/dev", os.__file__)], os.getuid() > 0)
+"""
+        )
+    assert result.output.splitlines() == ["refused"] * 5 + ["allowed", "[True, True, True, True] True"]
+    assert secret.read_text() == "secret"
+
+
+@needs_sandbox
+def test_memory_disk_output_and_processes_are_capped():
+    assert "MemoryError" in run("bytearray(300 << 20)", memory_mb=200).output
+    assert "No space" in run("for n in range(10): open(str(n), 'wb').write(bytes(10 << 20))").output
+    flood = run("while True: print('x' * 10000)")
+    assert (flood.ending, len(flood.output)) == ("output", sandbox.OUTPUT_LIMIT)
+    forks = run("import os, time\nfor n in range(60):\n    print(n, flush=True)\n    if not os.fork(): time.sleep(60)")
+    *counts, error = forks.output.splitlines()
+    assert "BlockingIOError" in error and len(counts) <= sandbox.PROCESS_LIMIT
+
+
+@needs_sandbox
+def test_nothing_outlives_a_program_that_timed_out():
+    mark = f"600.{uuid.uuid4().int}"
+    code = (
+        f"import subprocess, time\nsubprocess.Popen(['sleep', '{mark}'], start_new_session=True)\nprint(1, flush=True)"
+    )
+    result = run(code + "\ntime.sleep(60)", timeout=1)
+    assert (result.ending, result.output) == ("timeout", "1\n")
+    left = [process for process in psutil.process_iter(["cmdline"]) if mark in (process.info["cmdline"] or [])]
+    assert psutil.wait_procs(left, timeout=5)[1] == []
+
+
+@needs_sandbox
+def test_installed_libraries_can_be_imported():
+    assert run("import numpy; print(numpy.arange(4).sum())").output == "6\n"
+
+
+@needs_sandbox
+def test_a_sandbox_that_breaks_is_unscored_and_refused_at_the_next_start(tmp_path, monkeypatch):
+    task = build("code", ["tests"])
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: no namespaces' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    [score] = score_rows(task, "train", [(row(tests=TESTS), ADD)])
+    assert score.reward is None and "no namespaces" in score.error
+    with pytest.raises(TaskError, match=r"no namespaces.*env.sandbox=unsafe"):
+        build("code", ["tests"])
+
+
+def test_without_bubblewrap_code_runs_only_after_opting_in(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(TaskError, match="not installed"):
+        build("code", ["tests"])
+    with pytest.raises(TaskError, match="not installed"):
+        build("math", tools=["python"])
+    assert rewards("code", [(row(tests=TESTS), code) for code in (ADD, SUBTRACT)], sandbox="unsafe") == [1, 0]

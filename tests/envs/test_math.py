@@ -1,0 +1,147 @@
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from fractions import Fraction
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from envs.rewards.maths import final_answer
+from tests.envs.scoring import attempt, build, rewards, row, scores, with_worker
+
+RIGHT = [
+    ("58", "#### 58\n" + "a" * 2000),
+    ("58", "#### 58 " + "a" * 2000),
+    ("58", "#### 58" + "a" * 2000),
+    ("315", r"\boxed{315}, so \boxed{315}"),
+    ("315", "3*7 is 21 ... Answer: **315**"),
+    ("315", "**Final Answer:** 315 apples"),
+    ("315", "The answer is 315. I checked it 2 times."),
+    ("315", "The answer is 315, since 3 * 105 gives it in 1 step"),
+    ("315", "#### Step 1: add\n#### 2. Multiply\nWe get 315."),
+    ("315", "<answer> 315 </answer> in 2 steps"),
+    ("18", "Answer: she has 18 eggs left"),
+    ("1,000", r"\boxed{\$1{,}000.00}"),
+    (1000, "It costs $1,000."),
+    ("007", "7"),
+    ("-3", "So 2 - 5 = -3"),
+    ("3", "the difference 5-3"),
+    ("5000000", r"\boxed{5 \text{ million}}"),
+    ("5000000", "The answer is 5 million dollars"),
+    ("12", r"\boxed{12 \text{ cm}^2}"),
+    ("30", r"\boxed{30^\circ}"),
+    ("25", "The answer is 25%."),
+    ("25%", r"\boxed{0.25}"),
+    ("1/2", r"\boxed{\dfrac{2}{4}}"),
+    (0.1, r"The answer is $\frac{1}{10}$."),
+    (1e-07, r"\boxed{10^{-7}}"),
+    (r"2\sqrt{2}", r"\boxed{\sqrt{8}}"),
+    ("(x+1)^2", r"\boxed{x^2+2x+1}"),
+    (r"\{1, 2\}", r"\boxed{\{2,1\}}"),
+    (r"(1, \frac{1}{2})", r"\boxed{\left(1, 0.5\right)}"),
+    ("5", r"\boxed{x = 5}"),
+    ("120", r"\boxed{5!}"),
+    (r"\frac{\pi}{2}", "The final answer is:\n\\[\n\\pi/2\n\\]"),
+    (r"We add, and get $\boxed{9}$.", "9"),
+    (["4", "5"], "5"),
+    ("4", r"<think>\boxed{3}</think>\boxed{4}"),
+]
+WRONG = [
+    ("315", r"\boxed{315} no, \boxed{316}"),
+    ("315", r"\boxed{315"),
+    ("315315", r"\boxed{315}, so \boxed{315}"),
+    ("315", r"<think>\boxed{315}"),
+    ("315", r"\boxed{315 \text{ or } 316}"),
+    ("315", r"\boxed{314, 315}"),
+    ("315", "The answer is 315 or 316"),
+    ("1/3", r"\boxed{0.333333}"),
+    (r"\pi", r"\boxed{3.14159265358979}"),
+    (r"\sqrt{2}", r"\boxed{1.4142135623730951}"),
+    ("1e-7", r"\boxed{2 \times 10^{-7}}"),
+    (r"10^{-30}", r"\boxed{10^{-31}}"),
+    (r"(0.0000001, 1)", r"\boxed{(0.0000002, 1)}"),
+    ("9007199254740993", r"\boxed{9007199254740992}"),
+    ("5", r"\boxed{5 \text{ million}}"),
+    ("5", "The answer is 5 million"),
+    ("5", r"\boxed{-5}"),
+    ("5", r"\boxed{5!}"),
+    ("2", r"\boxed{2m}"),
+    ("2", r"\boxed{2xy}"),
+    ("2", r"\boxed{2 pi}"),
+    ("2", r"\boxed{2\sqrt{3}}"),
+    ("2", r"It is \frac{1}{2}"),
+    ("2", "It is 1/2"),
+    ("12", r"\boxed{1,2}"),
+    ("3", r"\boxed{1 2}"),
+    ("(1,2)", r"\boxed{(2,1)}"),
+    ("[1,2]", r"\boxed{[1,2)}"),
+    ("0", r"\boxed{}"),
+    ("0", r"\boxed{0/0}"),
+]
+
+
+def test_one_final_answer_is_compared_by_exact_value():
+    cases = [(*case, 1.0) for case in RIGHT] + [(*case, 0.0) for case in WRONG]
+    got = rewards("math", [(row(gold), text) for gold, text, _ in cases], processes=1)
+    assert [(gold, text[:60], mark) for (gold, text, want), mark in zip(cases, got, strict=True) if mark != want] == []
+
+
+def test_it_agrees_with_the_published_labels_of_gsm8k_solutions(public_data):
+    pairs, labels = [], []
+    for line in (public_data / "gsm8k" / "example_model_solutions.jsonl").read_text().splitlines():
+        entry = json.loads(line)
+        gold = entry["ground_truth"].rpartition("A: ")[2]
+        for sample in (value for value in entry.values() if isinstance(value, dict)):
+            pairs.append((row(gold), sample["solution"]))
+            labels.append(float(sample["is_correct"]))
+    got = rewards("math", pairs, processes=1)
+    assert len(labels) == 5276
+    assert sum(mark == label for mark, label in zip(got, labels, strict=True)) >= 0.999 * 5276
+    for (entry, text), mark in zip(pairs, got, strict=True):
+        if mark:
+            assert Fraction(text.rpartition("A: ")[2].replace(",", "")) == Fraction(entry.answer.replace(",", ""))
+
+
+def test_it_scores_from_the_main_thread_and_from_another():
+    pairs = [(row("12"), r"\boxed{12}"), (row("12"), r"\boxed{\sqrt{144}}")]
+    assert rewards("math", pairs[:1]) == [1.0]
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(rewards, "math", pairs).result() == [1.0, 1.0]
+
+
+def test_a_reply_with_no_answer_is_wrong_and_logged():
+    got = scores("math", [(row(), "I do not know"), (row(), "13")])
+    assert [(score.reward, score.rewards["math/no_answer"]) for score in got] == [(0.0, 1.0), (0.0, 0.0)]
+
+
+def test_strict_wants_a_marker():
+    pairs = [(row(), text) for text in ("12", "The answer is 12", "#### 12", r"\boxed{12}")]
+    assert rewards({"name": "math", "options": {"strict": True}}, pairs) == [0, 0, 1, 1]
+
+
+def test_the_last_number_of_a_cut_off_reply_is_no_answer_and_plain_numbers_start_no_process():
+    async def scenario(worker):
+        whole = attempt("first 12")
+        cut = replace(whole, reply=replace(whole.reply, finish_reason="length"))
+        return (await worker.score(whole)).reward, (await worker.score(cut)).reward, worker.pool.pids
+
+    assert with_worker(build("math"), scenario) == (1.0, 0.0, [])
+
+
+def test_a_row_with_no_answer_is_unscored():
+    [score] = scores("math", [(row(None), "None")])
+    assert score.reward is None and "no answer" in score.error
+
+
+@given(st.integers(-(10**30), 10**30), st.sampled_from(["\\boxed{{{:,}}}", "#### {}", "so it is {:,}.", "A: {} cats"]))
+def test_any_integer_is_read_back(number, form):
+    assert int(final_answer(form.format(number)).replace(",", "")) == number
+
+
+def test_degenerate_replies_take_little_time():
+    start = time.process_time()
+    for piece in ("\\boxed{", "1", "1,", " ", "#### ", "answer is ", "1 aa", "<answer>", "{", "\\[", "*", "1 million"):
+        for lead in ("", "\\boxed{", "The answer is 1"):
+            final_answer(lead + piece * (100_000 // len(piece)) + "?}")
+    assert time.process_time() - start < 3
