@@ -72,7 +72,7 @@ class LearnerConfig:
     optimizer_options: dict[str, Any] = field(default_factory=dict)
     weight_decay: float = 0.0
     max_grad_norm: float = 1.0  # 0 does not clip
-    micro_batch_tokens: int = 2048  # tokens computed in one pass; a longer row gets a pass to itself
+    micro_batch_tokens: int | None = None  # computed in one pass. None: 512 on a CPU, 8192 on a GPU
     share_prefixes: bool = True
     activation_checkpointing: bool | None = None  # None: on a GPU only
     timeout: float = 1800.0  # seconds that a rank waits for the others
@@ -80,9 +80,9 @@ class LearnerConfig:
     def validate(self) -> None:
         for key in ("lr", "weight_decay", "max_grad_norm"):
             _require(_number(getattr(self, key)), f"learner.{key}", getattr(self, key), "a number, 0 or more")
-        for key, low in (("warmup_steps", 0), ("micro_batch_tokens", 1)):
-            value = getattr(self, key)
-            _require(_whole(value, low), f"learner.{key}", value, f"a whole number, {low} or more")
+        _require(_whole(self.warmup_steps, 0), "learner.warmup_steps", self.warmup_steps, "a whole number, 0 or more")
+        budget = self.micro_batch_tokens
+        _require(budget is None or _whole(budget, 1), "learner.micro_batch_tokens", budget, "a whole number above 0")
         fraction = self.final_lr_fraction
         _require(_number(fraction) and fraction <= 1, "learner.final_lr_fraction", fraction, "a number from 0 to 1")
         _require(_number(self.timeout, 1), "learner.timeout", self.timeout, "1 second or more")

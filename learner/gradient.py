@@ -1,0 +1,174 @@
+"""The gradient of a set of groups, summed and not yet normalised.
+
+Every rank holds every sample and makes the same plan, then computes its own pass of each round. What a pass needs from
+another pass (π_old, the starting policy, the other rows of an episode) is scored beforehand and sent to all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from experience.records import Group, Segment
+from learner.config import LearnerError, Settings
+from learner.metrics import Tally
+from learner.objectives import Loss
+from learner.packing import FILLER, Limits, Row, Tree, plan
+from learner.policy import Policy
+
+
+@dataclass(eq=False)
+class Sample:
+    """Rows whose loss is computed together: a whole episode if the loss spans rows, else one row."""
+
+    rows: list[Row]
+    sampler: Tensor  # [trained tokens of its rows]
+    advantages: Tensor
+    weight: float  # 1 over the episode's length under the sequence normaliser, else 1
+
+
+@dataclass
+class Batch:
+    """One group, ready to compute."""
+
+    group_id: int
+    samples: list[Sample]  # without those whose gradient is known to be zero
+    tokens: int  # trained tokens, of all its episodes
+    count: int  # what it adds to the normaliser
+
+
+class Gradient:
+    """Serves one step."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        starting_policy: Callable[[], AbstractContextManager[Policy]],
+        settings: Settings,
+        loss: Loss,
+    ) -> None:
+        self.policy, self.starting_policy, self.settings, self.loss = policy, starting_policy, settings, loss
+        self.ranks = policy.ranks
+        budget = settings.learner.micro_batch_tokens or (8192 if self.ranks.gpu else 512)
+        self.limits = Limits(int(min(budget, policy.largest_tree)), policy.reach, settings.learner.share_prefixes)
+        self.tally = Tally(self.ranks)
+        self._loss_sum = torch.zeros(1, dtype=torch.float64, device=self.ranks.device)
+
+    def prepare(self, group: Group) -> Batch:
+        batch = Batch(group.group_id, [], 0, 0)
+        normaliser = self.settings.loss.normaliser
+        for episode in group.episodes:
+            if not (length := episode.trained_tokens):
+                continue
+            batch.tokens += length
+            batch.count += {"token": length, "sequence": 1, "constant": self.settings.max_new_tokens}[normaliser]
+            segments = [segment for segment in episode.segments if segment.loss_mask.any()]
+            for joint in [segments] if self.loss.spans_rows else [[segment] for segment in segments]:
+                advantages = np.concatenate([segment.advantages[segment.loss_mask] for segment in joint])
+                if advantages.any() or self.loss.needs_every_token:
+                    rows = [self._row(segment, group, episode.member) for segment in joint]
+                    sampler = np.concatenate([segment.logprobs[segment.loss_mask] for segment in joint])
+                    columns = (torch.as_tensor(column, device=self.ranks.device) for column in (sampler, advantages))
+                    weight = 1 / length if normaliser == "sequence" else 1.0
+                    batch.samples.append(Sample(rows, next(columns), next(columns), weight))
+        return batch
+
+    def _row(self, segment: Segment, group: Group, member: int) -> Row:
+        row = Row(np.asarray(segment.tokens, np.int32), np.flatnonzero(segment.loss_mask), group.temperature)
+        fault = None
+        if segment.loss_mask[0]:
+            fault = "its first token is marked as trained, though nothing comes before it"
+        elif not 0 <= row.tokens.min() <= row.tokens.max() < self.policy.vocabulary:
+            fault = f"it has a token id outside the model's vocabulary of {self.policy.vocabulary}"
+        elif not group.temperature > 0:
+            fault = f"it was sampled at temperature {group.temperature}"
+        if fault:
+            raise LearnerError(
+                f"group {group.group_id}, member {member} cannot be trained: {fault}. "
+                "Train on episodes sampled from this model, with its tokenizer, at a temperature above 0."
+            )
+        return row
+
+    def score(self, policy: Policy, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
+        """Log-probabilities with no gradient. Every rank gets all of them."""
+        rows = [row for sample in samples for row in sample.rows]
+        if not rows:
+            return {}
+        scores = torch.zeros(sum(_sizes(rows)), device=self.ranks.device)
+        places = dict(zip(rows, scores.split(_sizes(rows)), strict=True))
+        for passes in plan(rows, self.limits, self.ranks.world):
+            mine = passes[self.ranks.rank]
+            logprobs = policy.score(self._tree(mine))
+            for row, piece in zip(mine, logprobs.split(_sizes(mine or [FILLER])), strict=False):
+                places[row].copy_(piece)
+        pieces = self.ranks.sum(scores).split([len(sample.sampler) for sample in samples])
+        return dict(zip(samples, pieces, strict=True))
+
+    def add(self, samples: Sequence[Sample], old: dict[Sample, Tensor]) -> None:
+        """Add these samples' gradient to the model's. `old` holds π_old, and is empty while π is still π_old."""
+        owners = {row: sample for sample in samples for row in sample.rows}
+        rounds = plan(list(owners), self.limits, self.ranks.world)
+        reference = {}
+        if self.settings.loss.kl:
+            with self.starting_policy() as policy:
+                reference = self.score(policy, samples)
+        homes = {row: id(rows) for passes in rounds for rows in passes for row in rows}
+        scattered = self.score(self.policy, [s for s in samples if len({homes[row] for row in s.rows}) > 1])
+
+        for passes in rounds:
+            rows = passes[self.ranks.rank]
+            logprobs, entropy = self.policy(self._tree(rows))
+            total = logprobs.sum() * 0  # even with nothing to learn, a rank goes through backward with the others
+            if rows:
+                sizes = _sizes(rows)
+                fresh = dict(zip(rows, zip(logprobs.split(sizes), entropy.split(sizes), strict=True), strict=True))
+                pieces = []
+                for sample in dict.fromkeys(owners[row] for row in rows):
+                    current, entropies, spans = _splice(sample, fresh, scattered.get(sample))
+                    terms = self.loss.terms(
+                        current, entropies, sample.sampler, sample.advantages, old.get(sample), reference.get(sample)
+                    )
+                    # The whole episode's loss, whose gradient reaches this pass's rows only.
+                    total = total + terms.loss.sum() * sample.weight
+                    for span in spans:
+                        self._loss_sum += terms.loss.detach()[span].sum() * sample.weight
+                        pieces.append((terms, span))
+                self.tally.add(pieces, entropy)
+            total.backward()
+
+    def take_loss(self) -> float:
+        """The loss summed over all ranks since the last call."""
+        total = self.ranks.sum(self._loss_sum.cpu()).item()
+        self._loss_sum.zero_()
+        return total
+
+    def _tree(self, rows: list[Row]) -> Tree:
+        tree = Tree.of(rows or [FILLER], self.limits.share)
+        self.tally.computed += len(tree.tokens) if rows else 0
+        return tree
+
+
+def _sizes(rows: Sequence[Row]) -> list[int]:
+    return [len(row.trained) for row in rows]
+
+
+def _splice(
+    sample: Sample, fresh: dict[Row, tuple[Tensor, Tensor]], scored: Tensor | None
+) -> tuple[Tensor, Tensor, list[slice]]:
+    """A sample's log-probabilities and entropies, `scored` filling in for rows of other passes; where the fresh lie."""
+    parts, spans, start = [], [], 0
+    for row in sample.rows:
+        span = slice(start, start := start + len(row.trained))
+        if row in fresh:
+            parts.append(fresh[row])
+            spans.append(span)
+        else:
+            assert scored is not None
+            parts.append((scored[span], torch.zeros_like(scored[span])))
+    logprobs, entropies = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    return logprobs, entropies, spans

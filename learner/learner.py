@@ -1,0 +1,214 @@
+"""One rank of the learner. A step is `begin`, `accumulate` as groups finish, `update`, then `publish` or `adopt`.
+
+Every rank gets the same calls. Between steps the model computes with exactly the version that `weights` holds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from experience.records import Group
+from learner.config import LearnerError, Settings
+from learner.gradient import Batch, Gradient, Sample
+from learner.objectives import Loss, Objective
+from learner.optimizer import Optimizer, assign, hidden_matrices
+from learner.policy import Policy
+from learner.ranks import Ranks
+from learner.state import StateFiles
+from weight_sync.config import ModelConfig, WeightSyncConfig
+from weight_sync.host_copy import HostCopy
+from weight_sync.model import load_model, published_parameters
+
+COMPUTE = {"cpu": torch.float32, "cuda": torch.bfloat16}
+
+
+class Learner:
+    def __init__(
+        self,
+        model: ModelConfig,
+        sync: WeightSyncConfig,
+        settings: Settings,
+        *,
+        seed: int = 0,
+        rank: int = 0,
+        world: int = 1,
+        rendezvous: str | None = None,
+        device: str = "cpu",
+    ) -> None:
+        settings.learner.validate()
+        torch.manual_seed(seed)
+        self._model, self._sync, self._seed = model, sync, seed
+        self.ranks = ranks = Ranks(rank, world, rendezvous, device, settings.learner.timeout)
+        self._compute, self._published = COMPUTE[ranks.device.type], getattr(torch, sync.dtype)
+
+        module = self._load()
+        whole = published_parameters(module)
+        names, matrices = list(whole), hidden_matrices(module, whole)
+
+        self.weights = _host_copy(whole, sync, ranks)
+        self.dense_bytes = self.weights.dense_bytes  # of the whole model, whatever this rank holds
+        del whole
+        self.policy = Policy(module, ranks, self._compute)
+        self.policy.probe()
+        parameters = {name: module.get_parameter(name) for name in names}
+        self.optimizer = Optimizer(parameters, self.weights.tensors, matrices, self._published, ranks)
+        if world == 1 and not ranks.gpu:
+            _accumulate_in_place(module)
+        self._files = StateFiles(self.optimizer, settings.learner.timeout)
+        self._reference: Policy | None = None
+
+        self._gradient: Gradient | None = None  # of the open step
+        self._batches: list[Batch] = []
+        self._old: dict[Sample, Tensor] = {}
+        self._lr = 0.0
+        self._changed: bool | None = None  # by the last update; None once its version is published or adopted
+
+    def begin(self, step: int, settings: Settings, objective: Objective | None = None) -> None:
+        """Open a step. One that was open and not updated is forgotten."""
+        self._require_settled("begin")
+        settings.learner.validate()
+        settings.loss.validate()
+        if self._gradient is not None:
+            self.optimizer.zero_gradients()
+        torch.manual_seed(hash((self._seed, step)))  # for a user's objective that draws numbers, and its replay
+        recompute = settings.learner.activation_checkpointing
+        self.policy.recompute = self.ranks.gpu if recompute is None else recompute
+        self._gradient = Gradient(self.policy, self._starting_policy, settings, Loss(settings.loss, objective))
+        self._batches, self._old, self._lr = [], {}, settings.learning_rate(step)
+
+    def accumulate(self, groups: list[Group]) -> None:
+        gradient = self._open_step("accumulate")
+        batches = [batch for group in groups if (batch := gradient.prepare(group)).tokens]
+        self._batches += batches
+        if gradient.settings.loss.updates_per_step == 1:
+            gradient.add(_samples(batches), {})
+        else:
+            self._old |= gradient.score(self.policy, _samples(batches))
+
+    def update(self) -> dict[str, float]:
+        """Apply the step's updates. The metrics are those of all ranks; one with nothing to measure is left out."""
+        gradient = self._open_step("update")
+        config, updates = gradient.settings.learner, gradient.settings.loss.updates_per_step
+        ordered = sorted(self._batches, key=lambda batch: batch.group_id)
+        cuts = [[ordered[i] for i in cut] for cut in np.array_split(np.arange(len(ordered)), updates) if len(cut)]
+        losses: list[float] = []
+        norms: list[float] = []
+        for batches in cuts:
+            if updates > 1:
+                gradient.add(_samples(batches), self._old if norms else {})
+            count = sum(batch.count for batch in batches)
+            loss, norm = gradient.take_loss() / count, self.optimizer.gradient_norm() / count
+            if math.isfinite(norm):
+                excess = max(1.0, norm / config.max_grad_norm) if config.max_grad_norm else 1.0
+                self._files.wait()
+                self.optimizer.step(config, self._lr, count * excess)
+                losses.append(loss)
+                norms.append(norm)
+            self.optimizer.zero_gradients()
+
+        metrics = gradient.tally.total() | {
+            "learning_rate": self._lr,
+            "learner/trained_tokens": sum(batch.tokens for batch in ordered),
+            "learner/skipped": not norms,
+        }
+        if norms:
+            metrics |= {"loss": fmean(losses), "grad_norm": fmean(norms)}
+        if updates > 1:
+            metrics["learner/skipped_updates"] = len(cuts) - len(norms)
+        self._gradient, self._batches, self._old, self._changed = None, [], {}, bool(norms)
+        return {name: float(value) for name, value in metrics.items() if math.isfinite(value)}
+
+    def publish(self) -> Iterator[bytes]:
+        """This rank's parts of the delta to the next version. Read them all."""
+        if self._changed is None:
+            raise LearnerError("publish() has no new version to give. Call update() first.")
+        # After a skipped step the masters may still round to something other than an adopted version.
+        values = self.optimizer.masters if self._changed else self.weights.tensors
+        yield from self.weights.diff(list(values.items()))
+        self._changed = None
+
+    def adopt(self, version: int, parts: Iterable[bytes]) -> None:
+        """In a replay: compute with the chain's version from here on, whatever the masters round to."""
+        self._files.wait()
+        self.weights.apply(version, parts)
+        assign(self.optimizer.weights, self.weights.tensors)
+        self._changed = None
+
+    def restore(self, checkpoint: Path | None, links: Iterable[tuple[int, Iterable[bytes]]]) -> None:
+        """`links` lead to the checkpoint's version. With no checkpoint the masters start afresh from where they end."""
+        self._files.wait()
+        for version, parts in links:
+            self.weights.apply(version, parts)
+        if checkpoint is None:
+            assign(self.optimizer.masters, self.weights.tensors)
+            self.optimizer.reset([])
+        elif (saved := self._files.load(Path(checkpoint))) != self.weights.version:
+            raise LearnerError(
+                f"{checkpoint} holds version {saved}, but the weights were brought to version {self.weights.version}. "
+                "Use the checkpoint and the chain of one run."
+            )
+        assign(self.optimizer.weights, self.weights.tensors)
+        self._changed = None
+
+    def save(self, folder: Path) -> Future[None]:
+        """Write a checkpoint of the current version in the background. The next update waits for it to finish."""
+        self._require_settled("save")
+        return self._files.save(Path(folder), self.weights.version)
+
+    def close(self) -> None:
+        try:
+            self._files.close()
+        finally:
+            self.ranks.close()
+
+    def _load(self) -> nn.Module:
+        """Version 0 on the host, in a type that holds it exactly."""
+        return load_model(self._model, self._sync, torch.promote_types(self._compute, self._published))
+
+    @contextmanager
+    def _starting_policy(self) -> Iterator[Policy]:
+        if self._model.lora.rank:
+            with self.policy.without_adapter():
+                yield self.policy
+            return
+        if self._reference is None:
+            self._reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
+            self._reference.imitate(self.policy)
+        yield self._reference
+
+    def _open_step(self, call: str) -> Gradient:
+        if self._gradient is None:
+            raise LearnerError(f"{call}() was called outside a step. Call begin() first.")
+        return self._gradient
+
+    def _require_settled(self, call: str) -> None:
+        if self._changed is not None:
+            raise LearnerError(f"{call}() was called on an update with no version. Call publish() or adopt() first.")
+
+
+def _samples(batches: list[Batch]) -> list[Sample]:
+    return [sample for batch in batches for sample in batch.samples]
+
+
+def _host_copy(whole: dict[str, nn.Parameter], sync: WeightSyncConfig, ranks: Ranks) -> HostCopy:
+    own = {name: ranks.own(tensor.detach()) for name, tensor in whole.items()}
+    if ranks.world == 1:
+        return HostCopy(own, sync)
+    shapes = {name: tuple(tensor.shape) for name, tensor in whole.items()}
+    starts = {name: ranks.rows(shape).start * math.prod(shape[1:]) for name, shape in shapes.items()}
+    return HostCopy(own, sync, starts=starts, shapes=shapes)
+
+
+def _accumulate_in_place(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding):
+            module.sparse = True
