@@ -96,6 +96,8 @@ def _unwrap(path: str, document: dict[str, Any], shape: Shape) -> list[Any] | No
         if len(tables) > 1:
             raise TaskError(f"{path}: holds several lists of rows ({', '.join(tables)}). Save each in its own file.")
         return document[tables[0]] if tables else None
+    if any(type(column) is not type(prompts) for column in document.values()):
+        return None
     if isinstance(prompts, list) and not _holds_rows(prompts):
         keys: Iterable[Any] = range(len(prompts))
     elif isinstance(prompts, dict) and all(key.isdigit() for key in prompts):  # as pandas writes by default
@@ -103,7 +105,7 @@ def _unwrap(path: str, document: dict[str, Any], shape: Shape) -> list[Any] | No
     else:
         return None
     try:
-        if all(type(column) is type(prompts) and len(column) == len(prompts) for column in document.values()):
+        if all(len(column) == len(prompts) for column in document.values()):
             return [{name: column[key] for name, column in document.items()} for key in keys]
     except KeyError:
         pass
@@ -125,7 +127,8 @@ def _value(path: str, text: str, position: int, first_line: int) -> tuple[Any, i
         return value, end if end == len(text) else _skip(text, end)
     except json.JSONDecodeError as error:
         position = error.pos
-        cause = f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}). Correct or remove the row."
+        near = text[max(position - error.colno + 1, position - 20) : position + 20].partition("\n")[0]
+        cause = f"not valid JSON at column {error.colno}, near {near!r}: {error.msg.removesuffix(' at')}. Correct it."
     except RecursionError:
         cause = TOO_DEEP
     except ValueError as error:

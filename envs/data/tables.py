@@ -48,7 +48,8 @@ def read_table(path: str, encoding: str, shape: Shape, delimiters: str) -> Itera
             if any(map(str.strip, cells)) and not _is_header(cells, names):
                 if len(cells) < width or any(map(str.strip, cells[width:])):
                     raise TaskError(
-                        f"{origin} {number}: {len(cells)} cells, but the header on line {skipped + 1} names {width}. "
+                        f"{origin} {number}: the header on line {skipped + 1} names {width} columns, but the row that "
+                        f"begins {cells[0][:20]!r} has {len(cells)}. "
                         f"Put quotes around any cell that holds {delimiter!r} or a line break, or remove the line."
                     )
                 yield origin, number, {name: cell for name, cell in zip(names, cells, strict=False) if name}
