@@ -13,6 +13,7 @@ import torch
 
 from rollout.config import RolloutConfig, RolloutError
 from rollout.embedded.probe import choose_runner
+from rollout.embedded.products import race_linear_layers
 from rollout.embedded.sampler import sample
 from rollout.embedded.stream import Stream
 from rollout.engine import Chunk, Request, check_request
@@ -40,6 +41,8 @@ class EmbeddedEngine:
         self._parameters = published_parameters(self.module)
         self.version = 0
         self.weights = HostCopy(self._parameters, sync)
+        if device == "cpu":
+            race_linear_layers(self.module)
         self.runner = choose_runner(self.module, config.concurrency)
         self._config, self._thread = config, thread
         self._vocabulary = self.module.get_input_embeddings().weight.shape[0]

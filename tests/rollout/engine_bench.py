@@ -4,9 +4,12 @@ import asyncio
 import copy
 import inspect
 import json
+import os
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
+import pytest
 import torch
 
 from experience.messages import Sampling
@@ -29,6 +32,13 @@ GENERATION_CONFIG = {
     "max_new_tokens": 2,
     "eos_token_id": [EOS, *range(7, 30)],
 }
+
+
+def require_vllm():
+    if find_spec("vllm") is None:
+        if os.environ.get("OFFBEAT_REQUIRE_VLLM") == "1":
+            pytest.fail("OFFBEAT_REQUIRE_VLLM is set, and vLLM is not installed")
+        pytest.skip("vLLM is not installed")
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,13 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
-import signal
-import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
 from rollout.config import RolloutError
-from tests.rollout.engine_bench import PROMPT, Bench, Reply, Setup, request
+from tests.rollout.engine_bench import PROMPT, Bench, Reply, Setup, request, require_vllm
 from tests.tiny import EOS
 from weight_sync.host_copy import Patch
 
@@ -56,18 +52,13 @@ class Host:
     async def run(self, name, *args):
         return await globals()[name].scenario(self.bench, *args)
 
-    async def processes(self):
-        import psutil
-
-        return os.getpid(), [child.pid for child in psutil.Process().children(recursive=True)]
+    async def close(self):
+        await self.bench.engine.close()
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    if find_spec("vllm") is None:
-        if os.environ.get("OFFBEAT_REQUIRE_VLLM") == "1":
-            pytest.fail("OFFBEAT_REQUIRE_VLLM is set, and vLLM is not installed")
-        pytest.skip("vLLM is not installed")
+    require_vllm()
     from actors.cluster import local_ray
 
     with local_ray(cpus=8):
@@ -90,34 +81,18 @@ def run(request, tmp_path_factory):
     request.getfixturevalue("cluster")
     import ray
 
-    # Even in eager mode vLLM would spend 20 seconds compiling parts of its sampler.
-    environment = {"env_vars": {"PYTHONPATH": str(Path(__file__).parents[2]), "TORCH_COMPILE_DISABLE": "1"}}
-    actor = ray.remote(Host).options(runtime_env=environment).remote()
+    variables = {
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "TORCHDYNAMO_DISABLE": "1",  # even in eager mode vLLM would spend 20 seconds compiling parts of its sampler
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then shares the scheduler's process, as on a GPU
+    }
+    actor = ray.remote(Host).options(runtime_env={"env_vars": variables}).remote()
     try:
         ray.get(actor.open.remote(*configs))
         yield lambda *args: ray.get(actor.run.remote(*args))
-        kill_and_expect_no_survivor(*ray.get(actor.processes.remote()))
+        ray.get(actor.close.remote())
     finally:
         ray.kill(actor)
-
-
-def kill_and_expect_no_survivor(owner, children):
-    """Every vLLM engine here ends by SIGKILL of the process that opened it."""
-    import psutil
-
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    processes = [psutil.Process(pid) for pid in children]
-    assert processes
-    os.kill(owner, signal.SIGKILL)
-    deadline = time.monotonic() + 30
-    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    for process in left:
-        process.kill()
-    assert not left
 
 
 def beside_engine(scenario):

@@ -1,0 +1,35 @@
+"""Both engines on a CUDA device, without Ray."""
+
+import pytest
+import torch
+
+from rollout.embedded.flat import FlatRunner
+from tests.rollout.engine_bench import Setup, on_bench, request
+from weight_sync.config import WeightSyncConfig
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize("rank", [0, 8])
+@pytest.mark.parametrize("engine", ["embedded", "vllm"])
+def test_on_a_gpu_sequences_go_on_under_each_version(tmp_path, engine, rank, dtype, tolerance):
+    if engine == "vllm":
+        pytest.importorskip("vllm")
+        if rank and dtype == "float32":
+            pytest.skip("vLLM's LoRA kernels for GPUs are 16-bit")
+
+    async def scenario(bench):
+        if engine == "embedded":
+            assert bench.engine.module.device.type == "cuda" and type(bench.engine.runner) is FlatRunner
+        deltas = [bench.train(share=0.3), bench.train(share=1)]
+        replies, tasks = bench.start(*(request(count=4000, seed=seed) for seed in range(3)))
+        for parts in deltas:
+            await bench.until_sampled(replies)
+            await bench.adopt(parts)
+        await bench.until_sampled(replies)
+        await bench.cancel(tasks)
+        assert max(map(bench.error, replies)) < tolerance
+
+    setup = Setup(engine, "qwen3", {"max_position_embeddings": 4096}, rank=rank, gpus=0.25)
+    on_bench(scenario, tmp_path, setup, sync=WeightSyncConfig(dtype=dtype))

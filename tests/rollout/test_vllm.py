@@ -1,0 +1,166 @@
+"""The vLLM engine beyond the contract. Only the marked tests need vLLM."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from rollout.config import RolloutConfig, RolloutError
+from rollout.vllm_engine.layout import View, trace
+from rollout.vllm_engine.options import REFUSED, check_options, engine_arguments
+from tests.rollout.engine_bench import require_vllm
+from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
+
+SYNC = WeightSyncConfig()
+
+
+def arguments(gpus, on_cpu=False, rank=0, **settings):
+    model = ModelConfig("m", lora=LoraConfig(rank=rank))
+    return engine_arguments(Path("m"), model, SYNC, RolloutConfig(**settings), on_cpu=on_cpu, gpus=gpus, context=512)
+
+
+def test_memory_follows_the_workers_share_of_a_gpu():
+    assert arguments(0.4)["gpu_memory_utilization"] == pytest.approx(0.34)
+    assert arguments(4, tensor_parallel=4)["gpu_memory_utilization"] == 0.85
+    assert arguments(1, engine_options={"gpu_memory_utilization": 0.5})["gpu_memory_utilization"] == 0.5
+    assert arguments(0, on_cpu=True)["kv_cache_memory_bytes"] == 2**30
+    with pytest.raises(RolloutError, match=r"Set rollout\.gpus"):
+        arguments(0)
+
+
+def test_sizes_are_those_that_vllm_takes():
+    assert [arguments(1, rank=rank)["max_lora_rank"] for rank in (1, 4, 8, 33)] == [1, 8, 8, 64]
+    assert [arguments(1, max_total_tokens=limit)["max_model_len"] for limit in (100, 9999)] == [100, 512]
+    with pytest.raises(RolloutError, match="at most 512"):
+        arguments(1, rank=513)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"engine_options": {"enforce_eagre": True}}, "no such option. Did you mean enforce_eager"),
+        ({"engine_options": {"logprobs_mode": "raw_logprobs"}}, "logprobs_mode cannot be set"),
+        ({"engine_options": {"quantization": "fp8"}}, "quantization cannot be set"),
+        ({"engine_options": {"tensor_parallel_size": 2}}, "Use rollout.tensor_parallel"),
+        ({"engine_options": {"dtype": "float16"}}, "Use bfloat16 or float32"),
+        ({"temperature": 0.001}, "Use 0.01 to 2.0"),
+        ({"temperature": 3}, "Use 0.01 to 2.0"),
+    ],
+)
+def test_a_setting_that_is_unknown_or_breaks_a_promise_is_refused(settings, message):
+    with pytest.raises(RolloutError, match=message):
+        check_options(SYNC, RolloutConfig(**settings), ["enforce_eager", "dtype", *REFUSED])
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda t: t, lambda t: t[2:4], lambda t: t[:, 3:7], lambda t: t.T[4:], lambda t: t[5:, :1]]
+)
+def test_a_view_locates_exactly_its_own_elements(cut):
+    whole = torch.arange(48).view(6, 8)
+    part = cut(whole)
+    inside, coordinates = View(part.shape, part.stride(), part.storage_offset()).locate(torch.arange(48))
+    assert part[coordinates].tolist() == torch.arange(48)[inside].tolist() == sorted(part.flatten().tolist())
+
+
+class Loader:
+    """Loads as vLLM's models do."""
+
+    def __init__(self, convert):
+        self.convert, self.fused = convert, torch.zeros(6, 4)
+
+    def load_weights(self, weights):
+        for _, weight in weights:
+            self.fused[2:4].copy_(self.convert(weight))
+
+
+def test_tracing_finds_a_shard_writes_nothing_and_refuses_a_conversion():
+    loader = Loader(lambda weight: weight.T[2:])
+    [(view, live)] = trace(loader, "k", (4, 4), torch.float32)
+    assert not loader.fused.any()
+    weight = torch.randn(4, 4)
+    loader.load_weights([("k", weight)])
+    assert torch.equal(live, view.of(weight))
+    with pytest.raises(NotImplementedError, match="converts it"):
+        trace(Loader(lambda weight: weight[2:] + 1), "k", (4, 4), torch.float32)
+
+
+@pytest.mark.vllm
+def test_every_refused_option_is_one_of_vllms():
+    require_vllm()
+    from vllm import AsyncEngineArgs
+
+    assert set(REFUSED) <= {field.name for field in dataclasses.fields(AsyncEngineArgs)}
+
+
+OWNER = """
+import asyncio, sys
+from rollout.engines import *
+from rollout.vllm_engine.writers import PatchWriter
+from weight_sync.host_copy import HostCopy
+
+async def main():
+    sync, config = WeightSyncConfig(), RolloutConfig(engine_options={"max_model_len": 300})
+    engine = await open_engine("vllm", ModelConfig(sys.argv[1]), sync, config, 1)
+    print("said: context", engine.llm.model_config.max_model_len)
+    tensors, k = engine.weights.tensors, "model.layers.1.self_attn.k_proj.weight"
+    headless = {name: tensor for name, tensor in tensors.items() if "lm_head" not in name}
+    for wrong in {**tensors, k: tensors[k].flip(0)}, {**tensors, "model.extra.weight": tensors[k]}, headless:
+        try:
+            await PatchWriter(engine.llm, HostCopy(wrong, sync), sync).start()
+        except RolloutError as error:
+            print("said:", error)
+    print("ready", flush=True)
+    await asyncio.sleep(300)
+
+asyncio.run(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def owner(model_folder):
+    """A plain process that holds an engine, so that no cluster cleans up after it; and what it said."""
+    require_vllm()
+    command = [sys.executable, "-c", OWNER, str(model_folder(tie_word_embeddings=False))]
+    environment = {**os.environ, "TORCHDYNAMO_DISABLE": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            said = []
+            while (line := process.stdout.readline()) != "ready\n":
+                assert line, "the engine did not start"
+                said += [line] if line.startswith("said:") else []
+            yield process, said
+        finally:
+            process.kill()
+
+
+@pytest.mark.vllm
+def test_options_reach_vllm_and_weights_that_do_not_map_are_refused(owner):
+    context, different, unknown, separate = owner[1]
+    assert "context 300" in context
+    assert "layers.1.self_attn.k_proj.weight: vLLM holds other values" in different
+    assert "cannot update this model's weights in place (model.extra.weight" in unknown
+    assert "lm_head.weight: vLLM keeps a copy of its own" in separate
+
+
+@pytest.mark.vllm
+def test_no_process_of_vllm_outlives_a_killed_owner(owner):
+    def alive(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    children = psutil.Process(owner[0].pid).children(recursive=True)
+    assert children
+    owner[0].kill()
+    deadline = time.monotonic() + 30
+    while (left := list(filter(alive, children))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in left:
+        process.kill()
+    assert not left
