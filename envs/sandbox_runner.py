@@ -40,11 +40,9 @@ def _feed(text: str) -> None:
 
 def _test(tests: str, entry: str, scope: dict) -> None:
     """Tests that only define `check`, `test_*` functions or unittest cases would pass unrun, so those are called."""
-    unittest = None
-    if "unittest" in tests:
-        import unittest
-
-        unittest.main = lambda *args, **kwargs: None  # type: ignore[assignment, misc]
+    unittest = __import__("unittest") if "unittest" in tests else None  # slow to import
+    if unittest:
+        vars(unittest)["main"] = lambda *args, **kwargs: None  # it would exit; the cases are run below
     before = dict(scope)
     scope["__name__"] = "__main__"
     exec(compile(tests, "<tests>", "exec", dont_inherit=True), scope)

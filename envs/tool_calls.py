@@ -47,7 +47,7 @@ def _call(value: Any) -> Call:
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return Call(error='a call is a JSON object with "name" and "arguments"')
-    arguments = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
+    arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
     if isinstance(arguments, str):
         return _named(value["name"], arguments)
     if not isinstance(arguments, dict):

@@ -28,15 +28,18 @@ LONGEST_RESULT = 100_000  # characters; the rollout's token limits cut far soone
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _KINDS |= {tuple: "array", set: "array", type(None): "null"}
 _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns?|Raises|Examples?):?$|:param |:returns?:)", re.M)
-
-
-def python(code: str) -> str:
-    """Run a Python program and give what it prints. Nothing is kept between calls.
-
-    Args:
-        code: The program.
-    """
-    raise NotImplementedError("this function only gives the built-in tool its schema")
+PYTHON = {
+    "type": "function",
+    "function": {
+        "name": "python",
+        "description": "Run a Python program and give what it prints. Nothing is kept between calls.",
+        "parameters": {
+            "type": "object",
+            "properties": {"code": {"type": "string", "description": "The program."}},
+            "required": ["code"],
+        },
+    },
+}
 
 
 def schema_of(function: Any, name: str) -> dict[str, Any]:
@@ -109,7 +112,7 @@ class Tool:
     def read(cls, spec: str, env: EnvConfig) -> Tool:
         if spec == "python":
             Sandbox(env.sandbox != "unsafe").check("the tool python")
-            return cls(schema_of(python, "python"), None)
+            return cls(PYTHON, None)
         if not names_code(spec):
             raise TaskError(f"env.tools: no tool is named {spec!r}. Use file.py:function, or python.")
         code = UserCode.read(spec)

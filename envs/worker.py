@@ -72,7 +72,8 @@ class EnvWorker:
     async def score(self, attempt: Attempt) -> Score:
         terms = self.task.terms[attempt.source]
         results = await asyncio.gather(*(self._values(term, attempt) for term in terms))
-        rewards, weighted, errors = {}, [], []
+        rewards: dict[str, float] = {}
+        weighted, errors = [], []
         for term, values in zip(terms, results, strict=True):
             if isinstance(values, str):
                 errors.append(one_line(f"reward {term.label}: {values}"))

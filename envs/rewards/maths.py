@@ -29,7 +29,8 @@ _IN_PROSE = re.compile(
 )
 # Words that change the value before them, and so are no unit.
 _OPERATORS = re.compile(
-    rf"\b(?:pi|sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|half|halves|thirds?|fourths?|fifths?|tenths?|{_SCALE})\b",
+    r"\b(?:or|not|pi|sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|half|halves|(?:third|fourth|fifth|tenth)s?|"
+    rf"{_SCALE})\b",
     re.I,
 )
 _UNIT = re.compile(
@@ -37,7 +38,9 @@ _UNIT = re.compile(
 )
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s?\{([^{}]*)\}")
 _TEXT_UNIT = re.compile(r"(?<=[\d})])\s?\\(?:text|textrm|mathrm|mbox)\s?\{([A-Za-z ./]+)\}(?:\^\{?[23]\}?)?$")
-_CLAUSE_END = re.compile(r"[.!](?:\s|$)(?<!!\s)(?<!!)|,? (?:because|since|which|so)\b| \([A-Za-z]{2}|!\s+[A-Z]")
+_CLAUSE_END = re.compile(r"(?<!\\)[.!](?:\s|$)|,? (?:because|since|which|so)\b| \([A-Za-z]{2}")
+# The parser would misread these: two numbers side by side, a number in another base, a time of day, a date.
+_NOT_ALGEBRA = re.compile(r"(?<![\w^])\d+ \d+(?![\d/])|\d_|\d:\d\d(?!\d)|\d\.\d+\.\d")
 
 
 def _tidy(answer: str) -> str:
@@ -48,6 +51,7 @@ def _tidy(answer: str) -> str:
     answer = " ".join(re.sub(r"(?<!\\)\\[,;: ]|~", " ", answer).split()).rstrip(". ")
     if (unit := _TEXT_UNIT.search(answer)) and not _OPERATORS.search(unit[1]) and unit[1] not in ("i", "e"):
         answer = answer[: unit.start()]
+    answer = re.sub(r"^[-+*/×÷\d., ()]+= ?", "", answer)  # a worked sum stands for its result
     if _NUMBER.match(bare := " ".join(_TEXT.sub(r" \1", answer).split())):
         answer = bare
     scaled = number.end() if (number := _NUMBER.match(answer)) and number[5] else 0
@@ -87,10 +91,32 @@ def final_answer(text: str, strict: bool = False, whole: bool = True) -> str:
     return _tidy(numbers[-1]) if (numbers := _IN_PROSE.findall(tail)) else ""
 
 
+def _spelling(answer: str) -> str:
+    """Without what cannot change the meaning: text commands, the case of a word, and spaces beside symbols."""
+    answer = re.sub(r"_\{(\d+)\}", r"_\1", _TEXT.sub(r"\1", answer))
+    answer = re.sub(r"(?<=\W) | (?=\W)", "", answer.strip())
+    return answer.casefold() if answer.isalpha() else answer
+
+
+def _is_word(answer: str) -> bool:
+    """To algebra, a word is a product of letters, and equal to its anagrams."""
+    return _spelling(answer).replace(" ", "").isalpha() and "pi" not in answer.split()
+
+
+def _latex(answer: str) -> str:
+    """As the parser needs it. Left alone, it takes 2(3) for a mixed fraction, and adds."""
+    answer = re.sub(r"(\d) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", answer)
+    answer = re.sub(r"(?<![\w^])(\d+) ?(?=[(\[{]|\\left[(\[]|\\binom)", r"\1 \\cdot ", answer)
+    answer = re.sub(r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", answer)
+    return re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi", answer).replace("%", "\\%")
+
+
 def _plainly_equal(gold: str, answer: str) -> bool | None:
     """None where it takes algebra to tell."""
-    if gold == answer:
+    if _spelling(gold) == _spelling(answer):
         return True
+    if any(map(_NOT_ALGEBRA.search, (gold, answer))) or all(map(_is_word, (gold, answer))):
+        return False
     a, b = _number(gold.removesuffix("%").strip()), _number(answer.removesuffix("%").strip())
     if a is None or b is None:
         return None
@@ -127,13 +153,7 @@ class Math(Reward):
         def read(text: str) -> Any:
             if (number := _number(text)) is not None:
                 return sympy.Rational(number.numerator, number.denominator)
-            if re.search(r"(?<![\^_\d])\d+ \d+(?![\d/])", text):
-                return None
-            # The parser takes a whole number before any other number for a mixed fraction, and adds them.
-            text = re.sub(r"(?<=\d) ?(?=\(|\\left\()", r" \\cdot ", text) if not re.search("[_^]", text) else text
-            text = re.sub(r"(?<![\\A-Za-z])sqrt\(([^()]*)\)", r"\\sqrt{\1}", text).replace("%", "\\%")
-            text = re.sub(r"(?<![\\A-Za-z])pi\b", r"\\pi", text)
-            found = parse(f"\\boxed{{{text}}}", [latex], "no_fallback", "first_match", parsing_timeout=never)
+            found = parse(f"\\boxed{{{_latex(text)}}}", [latex], "no_fallback", "first_match", parsing_timeout=never)
             if not found:
                 return None
             exact = {decimal: sympy.Rational(str(decimal)) for decimal in found[0].atoms(sympy.Float)}
@@ -141,9 +161,7 @@ class Math(Reward):
 
         def equal(gold: str, answer: str) -> bool:
             a, b = read(gold), read(answer)
-            if a is None or b is None:
-                return "".join(gold.split()) == "".join(answer.split())
-            return bool(verify(a, b, numeric_precision=100, timeout_seconds=never))
+            return a is not None and b is not None and verify(a, b, numeric_precision=100, timeout_seconds=never)
 
         equal(r"\frac{1}{2}", "x")  # builds the parser's tables before any clock runs
         return equal

@@ -11,7 +11,7 @@ from typing import Any
 from envs.config import EnvConfig
 from envs.pool import Pool
 from envs.protocol import Attempt, TaskError
-from envs.rewards.answers import announced, marked, tagged
+from envs.rewards.answers import announced, boxed, marked, tagged
 from envs.rewards.base import Reward, Values, accepted_answers, finite, option
 
 
@@ -73,11 +73,11 @@ class ReasoningGym(Reward):
 
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
         final = attempt.reply.final
-        answer = tagged(final) or marked(final) or announced(final)
-        value = await pool.call(self, answer or final.strip(), attempt.row.columns, timeout=env.reward_timeout)
+        answer = tagged(final) or boxed(final) or final.strip()  # an answer may span lines, so no other marker counts
+        value = await pool.call(self, answer, attempt.row.columns, timeout=env.reward_timeout)
         if value is None:
             raise TaskError(f"the task of {attempt.source} gave no finite score")
-        return {"score": value, "no_answer": float(not (answer or final.strip()))}
+        return {"score": value, "no_answer": float(not answer)}
 
     def load(self) -> Callable[[str, dict[str, Any]], float | None]:
         import reasoning_gym
@@ -89,6 +89,8 @@ class ReasoningGym(Reward):
             key = json.dumps(origin, sort_keys=True)
             if key not in tasks:
                 tasks[key] = reasoning_gym.create_dataset(origin["task"], **(origin.get("options") or {}))
+            if origin["task"] in ("rearc", "arc_agi"):  # these compare grids as tuples, which JSON made into lists
+                entry["metadata"]["output"] = tuple(map(tuple, entry["metadata"]["output"]))
             return finite(tasks[key].score_answer(answer, entry)) if answer else 0.0
 
         return score

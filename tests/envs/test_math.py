@@ -45,6 +45,13 @@ RIGHT = [
     (r"\frac{\pi}{2}", "The final answer is:\n\\[\n\\pi/2\n\\]"),
     (r"We add, and get $\boxed{9}$.", "9"),
     (["4", "5"], "5"),
+    ("6", r"\boxed{2(3)}"),
+    ("3.5", r"\boxed{3 1/2}"),
+    ("3.5", r"\boxed{3\frac{1}{2}}"),
+    ("3", r"\boxed{\log_2(8)}"),
+    ("17", "The answer is 12 + 5 = 17!"),
+    (r"\text{East}", r"\boxed{east}"),
+    ("101_2", r"\boxed{101_{2}}"),
     ("4", r"<think>\boxed{3}</think>\boxed{4}"),
 ]
 WRONG = [
@@ -76,6 +83,13 @@ WRONG = [
     ("3", r"\boxed{1 2}"),
     ("(1,2)", r"\boxed{(2,1)}"),
     ("[1,2]", r"\boxed{[1,2)}"),
+    ("5", r"\boxed{2(3)}"),
+    ("8", r"\boxed{2\binom{4}{2}}"),
+    ("2", r"\boxed{3 1/2}"),
+    ("2", r"\boxed{2 \text{ or more}}"),
+    ("east", r"\boxed{seat}"),
+    ("10", r"\boxed{10_2}"),
+    ("4:30", r"\boxed{2:15}"),
     ("0", r"\boxed{}"),
     ("0", r"\boxed{0/0}"),
 ]

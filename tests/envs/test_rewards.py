@@ -110,13 +110,17 @@ def test_a_result_that_is_no_number_is_unscored_with_its_place(tmp_path):
 
 def test_reasoning_gym_scores_with_the_task_s_own_rule():
     gym = pytest.importorskip("reasoning_gym")
-    options = {"size": 2, "seed": 1}
-    entry = json.loads(json.dumps(gym.create_dataset("chain_sum", **options)[0]))
-    line = Row(
-        entry["question"], entry["answer"], {**entry, "reasoning_gym": {"task": "chain_sum", "options": options}}
-    )
-    replies = [f"So <answer>{entry['answer']}</answer>", entry["answer"], "<answer>x</answer>", ""]
-    assert rewards("reasoning_gym", [(line, reply) for reply in replies], processes=1) == [1, 1, 0, 0]
+
+    def first(task):
+        options = {"size": 2, "seed": 1}
+        entry = json.loads(json.dumps(gym.create_dataset(task, **options)[0]))
+        return Row(entry["question"], entry["answer"], {**entry, "reasoning_gym": {"task": task, "options": options}})
+
+    total, grid = first("chain_sum"), first("rearc")
+    pairs = [
+        (total, reply) for reply in (f"So <answer>{total.answer}</answer>", total.answer, "<answer>x</answer>", "")
+    ]
+    assert rewards("reasoning_gym", [*pairs, (grid, grid.answer)], processes=1) == [1, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
