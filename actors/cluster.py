@@ -50,7 +50,7 @@ def connect(address: str | None, cpus: float, dashboard: bool = True) -> Iterato
             yield cluster
     else:
         try:
-            context = ray.init(address, logging_level=logging.ERROR)
+            context = ray.init(address, logging_level=logging.ERROR, job_config=_job_config())
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise ClusterError(
                 f"No Ray cluster answers at {address}: {error} Fix cluster.address or RAY_ADDRESS, or unset both."
@@ -79,6 +79,7 @@ def local_ray(cpus: float, dashboard: bool = False, **options: Any) -> Iterator[
                         dashboard_host="127.0.0.1",
                         logging_level=logging.ERROR,
                         runtime_env={"env_vars": {"HOME": home}},  # for the model cache
+                        job_config=_job_config(),
                         **options,
                     )
             finally:
@@ -124,6 +125,11 @@ def _shut_down(started: set[psutil.Process]) -> None:
         with contextlib.suppress(psutil.Error):
             process.kill()
     psutil.wait_procs(list(started), timeout=2)
+
+
+def _job_config() -> Any:
+    """Ray would put the current folder first on every worker's import path, where a user's `envs/` hides ours."""
+    return ray.job_config.JobConfig(_client_job=True)
 
 
 def _url(context: Any) -> str | None:

@@ -6,9 +6,19 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from envs.protocol import TaskError
+from experience.config import StoreError
+from learner.config import LearnerError
+from rollout.config import RolloutError
+from weight_sync.config import WeightsError
+
 
 class ClusterError(Exception):
     """The cluster cannot hold the run, or a role failed for good. The message names cause, place and remedy."""
+
+
+# Errors whose message is written for the user.
+PLAIN_ERRORS = (ClusterError, TaskError, StoreError, LearnerError, RolloutError, WeightsError)
 
 
 @dataclass
@@ -61,6 +71,7 @@ class Placement(Resources):
 class ClusterConfig:
     address: str | None = None  # by default RAY_ADDRESS, and without that a new local Ray
     dashboard: bool = True  # of a local Ray
+    autoscaling: bool | None = None  # whether nodes may be added; by default, whether an autoscaler launched these
     wait_timeout: float = 600.0  # seconds to wait for resources that are busy, or that an autoscaler may add
     start_timeout: float = 1800.0  # seconds that an actor may take to load its model
     heartbeat_timeout: float = 60.0  # seconds of silence after which an actor counts as frozen

@@ -38,6 +38,13 @@ class Ledger:
     def ready(self) -> int:
         return len(self._finished)
 
+    @property
+    def can_seat(self) -> bool:
+        """Whether the finished group that is due first leaves a seat for every group that is due before it."""
+        if not self._finished:
+            return False
+        return all(slack > 0 for step, slack in self._slack() if step < self._finished[0][0])
+
     def deadline(self, floor: int) -> int:
         return min(floor + self.max_staleness, self.last_step)
 
@@ -69,7 +76,7 @@ class Ledger:
 
     def seat(self) -> int | None:
         """Seat the finished group that is due first, if the rule allows. A full step opens the next one."""
-        if not self._finished or self._tight_step() is not None:
+        if not self.can_seat:
             return None
         _, group_id = heapq.heappop(self._finished)
         self._release(group_id)
@@ -87,15 +94,9 @@ class Ledger:
 
     def blocker(self) -> int | None:
         """An unfinished group for which the step holds a seat that a finished one could fill."""
-        tight = self._tight_step() if self._finished else None
-        if tight is None:
+        if not self._finished or self.can_seat:
             return None
         return min((self._deadlines[group_id], group_id) for group_id in self._unfinished)[1]
-
-    def _tight_step(self) -> int | None:
-        """A step before the first finished group's deadline that has no seat to spare."""
-        deadline = self._finished[0][0]
-        return next((step for step, slack in self._slack() if step < deadline and slack < 1), None)
 
     def _slack(self, *also: int) -> list[tuple[int, int]]:
         """Free seats less groups due, through each deadline. Between deadlines the slack only grows."""

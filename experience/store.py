@@ -126,6 +126,14 @@ class Store:
         """Whether every prompt of every epoch has been seated or dropped."""
         return self._next is None and not self.ledger.outstanding
 
+    @property
+    def can_take(self) -> bool:
+        """Whether `take` would get further now."""
+        return self.ledger.can_seat or self.exhausted or (self.config.on_deadline == "drop" and self.ledger.ready > 0)
+
+    def holds(self, group_id: int) -> bool:
+        return group_id in self._flights
+
     def groups(self, group_ids: Iterable[int]) -> list[Group]:
         return [group for group_id in group_ids if (group := self._flights[group_id].group)]
 
@@ -134,7 +142,8 @@ class Store:
         return self.groups([*(self._seats[step] if step is not None else []), *self._dropped])
 
     def committed(self, step: int | None, groups: Sequence[Group]) -> None:
-        self._seats.pop(step or 0, None)
+        if step is not None:
+            del self._seats[step]
         for group in groups:
             self.held_bytes -= self._flights.pop(group.group_id).bytes
         self._dropped = [group_id for group_id in self._dropped if group_id in self._flights]
@@ -154,7 +163,7 @@ class Store:
     # Evaluation
 
     def evaluate(self, name: str, prompt_ids: Iterable[int], samples: int, sampling: Sampling) -> None:
-        """Sample these prompts under the newest version. Announce no other until `evaluated` gives the result."""
+        """Sample these prompts under the newest version. Announce no other until `has_evaluated`."""
         self._evaluations[name] = []
         for prompt_id in prompt_ids:
             admission = Admitted(
@@ -165,9 +174,10 @@ class Store:
             self._queue(flight)
         self.dispatch()
 
-    def evaluated(self, name: str) -> list[Group] | None:
-        if any(self._flights[group_id].unfinished for group_id in self._evaluations[name]):
-            return None
+    def has_evaluated(self, name: str) -> bool:
+        return not any(self._flights[group_id].unfinished for group_id in reversed(self._evaluations[name]))
+
+    def evaluated(self, name: str) -> list[Group]:
         flights = [self._flights.pop(group_id) for group_id in self._evaluations.pop(name)]
         self.held_bytes -= sum(flight.bytes for flight in flights)
         return [flight.assemble() for flight in flights]
@@ -233,7 +243,7 @@ class Store:
         per_step = self.config.groups_per_step
         if self._unscored_in_a_row >= max(_LEAST_UNSCORED, 2 * per_step):
             self.failure = self.failure or StoreError(
-                f"Nothing is being scored: {self._unscored_in_a_row} groups in a row got no reward. The last error was: "
+                f"Nothing is being scored: {self._unscored_in_a_row} groups in a row got no reward. The last error: "
                 f"{group.episodes[0].outcome.info.get('error')} Try the reward alone with `offbeat score`."
             )
         elif self._dropped_in_a_row >= (self.config.max_filtered or _FILTERED_STEPS * per_step):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 import numpy as np
 
@@ -17,7 +18,7 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     episodes = [episode for group in trained for episode in group.episodes]
     metrics = {"groups": len(trained), **_episode_metrics(episodes)}
     by_group = [_rewards(group.episodes) for group in trained]
-    metrics["reward_std"] = float(np.mean([np.std(each, ddof=1) if len(each) > 1 else 0.0 for each in by_group]))
+    metrics["reward_std"] = fmean(stdev(each) if len(each) > 1 else 0.0 for each in by_group)
     metrics["frac_reward_zero_std"] = float(np.mean([len(set(each)) == 1 for each in by_group]))
     versions = [own for episode in episodes if len(own := episode.sampled_versions)]
     if versions:
@@ -37,8 +38,8 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     metrics["episodes/restarts"] = sum(outcome.info.get("restarts", 0) for outcome in ended)
     sources = {group.prompt.source for group in trained}
     for source in sources if len(sources) > 1 else ():
-        own = [episode for group in trained if group.prompt.source == source for episode in group.episodes]
-        metrics[f"sources/{source}/reward"] = float(np.mean(_rewards(own)))
+        drawn = [episode for group in trained if group.prompt.source == source for episode in group.episodes]
+        metrics[f"sources/{source}/reward"] = fmean(_rewards(drawn))
     return metrics
 
 
@@ -70,12 +71,12 @@ def _episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         for name, value in episode.outcome.rewards.items():
             named[f"rewards/{name}"].append(value)
     lengths = [len(episode.sampled_versions) for episode in episodes]
-    columns = {
+    columns: dict[str, Sequence[float]] = {
         "reward": _rewards(episodes),
         **named,
         "completions/mean_length": lengths,
         "completions/clipped_ratio": [episode.outcome.finish_reason == "length" for episode in episodes],
         "turns": [len(episode.outcome.turns) for episode in episodes],
     }
-    means = {name: float(np.mean(values)) for name, values in columns.items() if values}
+    means = {name: fmean(values) for name, values in columns.items() if values}
     return {**means, "completions/max_length": max(lengths)}

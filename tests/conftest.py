@@ -41,3 +41,12 @@ def public_data():
     if not folder.is_dir():
         pytest.skip("set OFFBEAT_TEST_DATA to a folder with gsm8k/ and humaneval/")
     return folder
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """A local Ray that `offbeat.train` joins, in this process."""
+    from actors.cluster import local_ray
+
+    with local_ray(cpus=8) as cluster:
+        yield cluster

@@ -1,0 +1,110 @@
+"""What a run asks of a cluster, and whether it fits. Pure: the nodes are given, and Ray is not imported."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from actors.config import ClusterError, Placement, Resources
+
+Amounts = dict[str, float]
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The actors of one role."""
+
+    role: str
+    fewest: int
+    most: int
+    amounts: Amounts  # for each actor; none is 0
+    threads: int = 1
+
+    @property
+    def gpus(self) -> float:
+        return self.amounts.get("GPU", 0.0)
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The recipe's wishes."""
+
+    store: Resources
+    env: Placement
+    rollout: Placement
+    learner: Placement | None  # evaluation has none
+    tensor_parallel: int = 1
+
+    @property
+    def cpus(self) -> float:
+        return self.store.cpus + sum(role.cpus * role.most for role in (self.env, self.rollout, self.learner) if role)
+
+    def demands(self, cluster_gpus: float, local_cores: int | None) -> dict[str, Demand]:
+        """Where the recipe is silent, models get whole GPUs if there are any, and share a cluster's only one."""
+        models = {"learner": self.learner, "rollout": self.rollout} if self.learner else {"rollout": self.rollout}
+        count = sum(role.most for role in models.values())
+        unset = [role for role in models.values() if role.gpus is None]
+        whole = {"learner": 1.0, "rollout": float(self.tensor_parallel)}
+        defaults = whole if cluster_gpus else dict.fromkeys(whole, 0.0)
+        if unset and cluster_gpus == 1 and self.tensor_parallel == 1 and (not self.learner or self.learner.most == 1):
+            left = 1 - sum(role.gpus * role.most for role in (*models.values(), self.env) if role.gpus)
+            share = math.floor(100 * left / sum(role.most for role in unset)) / 100
+            defaults = dict.fromkeys(whole, share) if share > 0 else whole
+        demands = {}
+        for name, role in {**models, "env": self.env}.items():
+            gpus = defaults.get(name, 0.0) if role.gpus is None else role.gpus
+            threads = role.threads or max(int(role.cpus), (local_cores or 0) // count, 1)
+            demands[name] = Demand(name, role.fewest, role.most, _amounts(role, gpus), threads)
+        if "learner" in demands and demands["learner"].gpus > 1:
+            raise ClusterError("learner.gpus is for one rank, which uses one GPU. Raise learner.workers instead.")
+        if "learner" in demands and demands["learner"].fewest > 1 and 0 < demands["learner"].gpus < 1:
+            raise ClusterError("learner.gpus: NCCL cannot run two ranks on one GPU. Give each rank a whole one.")
+        if 0 < demands["rollout"].gpus < self.tensor_parallel > 1:
+            raise ClusterError(f"rollout.gpus is below rollout.tensor_parallel. Set it to {self.tensor_parallel}.")
+        return {**demands, "store": Demand("store", 1, 1, _amounts(self.store, 0.0))}
+
+
+def _amounts(role: Resources, gpus: float) -> Amounts:
+    return {name: amount for name, amount in {"CPU": role.cpus, "GPU": gpus, **role.resources}.items() if amount}
+
+
+def misfit(demands: list[Demand], nodes: list[Amounts]) -> str | None:
+    """Why the least that each role needs cannot fit these nodes even when they are idle, if that is certain."""
+    needed: Counter[str] = Counter()
+    for demand in demands:
+        if demand.amounts:
+            room = sum(_times(demand.amounts, node) for node in nodes)
+            if room < demand.fewest:
+                what = "no node has" if not room else f"the nodes have room for only {room} with"
+                return f"{demand.role}: {what} {_describe(demand.amounts)}"
+        needed.update({name: amount * demand.fewest for name, amount in demand.amounts.items()})  # type: ignore[arg-type]
+    for name, amount in needed.items():
+        if amount > (total := sum(node.get(name, 0) for node in nodes)) + _ROUNDING:
+            return f"the roles need {amount:g} {name} together, and the nodes have {total:g}"
+    return None
+
+
+def describe(demands: list[Demand], nodes: list[Amounts]) -> str:
+    """What is needed, and what there is."""
+    names = {"CPU", "GPU", *(name for demand in demands for name in demand.amounts)}
+    kinds = Counter(_describe({name: node.get(name, 0) for name in sorted(names)}) for node in nodes)
+    needed = [f"{each.fewest} × {each.role} ({_describe(each.amounts)})" for each in demands if each.amounts]
+    return f"Needed: {', '.join(needed)}. Nodes: {', '.join(f'{count} × ({kind})' for kind, count in kinds.items())}."
+
+
+def _times(amounts: Amounts, node: Amounts) -> int:
+    """How many such actors a node holds. A fraction of a GPU lies on one device."""
+    counts = [
+        int(node.get(name, 0)) * int(1 / amount + _ROUNDING)
+        if name == "GPU" and amount < 1
+        else int(node.get(name, 0) / amount + _ROUNDING)
+        for name, amount in amounts.items()
+    ]
+    return min(counts)
+
+
+def _describe(amounts: Amounts) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in amounts.items())

@@ -1,0 +1,158 @@
+"""One learner rank's shell. Its work runs on one thread, in the order asked, so that the pulse is always answered."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray
+
+from actors.model_copy import local_model
+from actors.shell import Shell
+from actors.specs import LearnerSpec, StepSettings
+from experience.schema import from_table
+from learner.checkpoints import Checkpoints
+from learner.config import LearnerError
+from weight_sync.chain import Chain
+from weight_sync.config import ModelConfig
+
+T = TypeVar("T")
+
+
+class LearnerActor(Shell):
+    async def prepare(self, spec: LearnerSpec, store: Any, incarnation: int) -> str:
+        """Returns an address at which the ranks can meet, should this one be rank 0."""
+        node = ray.util.get_node_ip_address()
+        spec.paths.require_visible(spec.run_id, "learner", node)
+        self._spec, self._store, self._incarnation = spec, store, incarnation
+        self._thread = ThreadPoolExecutor(1, "learner")
+        self._checkpoints = Checkpoints(spec.paths.checkpoints)
+        self._model: ModelConfig = await local_model(spec.model, store)
+        self._saving: Future[Any] | None = None
+        self._step: int | None = None
+        with socket.socket() as probe:
+            probe.bind((node, 0))
+            return f"{node}:{probe.getsockname()[1]}"
+
+    async def start(self, rank: int, world: int, rendezvous: str, threads: int, gpus: float) -> None:
+        def build() -> None:
+            import torch
+
+            from learner.learner import Learner
+
+            if gpus and not torch.cuda.is_available():
+                raise LearnerError("learner.gpus: torch has no CUDA here. Install a CUDA build, or set learner.gpus=0.")
+            torch.set_num_threads(threads)
+            spec = self._spec
+            self._learner = Learner(
+                self._model,
+                spec.sync,
+                spec.settings.settings,
+                seed=spec.seed,
+                rank=rank,
+                world=world,
+                rendezvous=rendezvous if world > 1 else None,
+                device="cuda" if gpus else "cpu",
+            )
+
+        await self._work("load", build)
+
+    def state(self) -> str:
+        return super().state() if self._step is None else f"step {self._step}, {super().state()}"
+
+    async def begin(self, step: int, settings: StepSettings) -> None:
+        self._step = step
+        objective = settings.objective.load() if settings.objective else None
+        await self._work("train", lambda: self._learner.begin(step, settings.settings, objective))
+
+    async def accumulate(self, groups: pa.Table) -> None:
+        await self._work("train", lambda: self._learner.accumulate(from_table(groups)))
+
+    async def update(self) -> dict[str, float]:
+        return await self._work("update", self._learner.update)
+
+    async def publish(self, version: int, anchor: bool) -> int:
+        """Send this rank's parts of the delta, or of an anchor, to the store. Returns the model's dense size."""
+
+        def send(parts: Iterable[bytes]) -> None:
+            sent = None
+            for part in parts:  # the next is coded while this one is written
+                if sent is not None:
+                    sent.result()
+                sent = self._store.put_part.remote(self._incarnation, version, part, anchor).future()
+            if sent is not None:
+                sent.result()
+
+        await self._work("publish", lambda: send(self._learner.weights.dense() if anchor else self._learner.publish()))
+        return int(self._learner.dense_bytes)
+
+    async def adopt(self, version: int) -> None:
+        """In a replay: go on from the version that was published, whatever this update came to."""
+
+        def adopt() -> None:
+            self._chain.refresh()
+            (link,) = self._chain.route(version - 1, version)
+            self._learner.adopt(version, self._chain.parts(link))
+
+        await self._work("publish", adopt)
+
+    async def restore(self, version: int | None) -> None:
+        def restore() -> None:
+            self._chain = chain = Chain(self._spec.paths.weights)
+            if version is not None:
+                links = ((link.version, chain.parts(link)) for link in chain.route(0, version))
+                self._learner.restore(self._checkpoints.path(version), links)
+
+        await self._work("load", restore)
+
+    async def save(self, folder: Path) -> None:
+        """Returns once the state is captured; `saved` waits for the write."""
+        self._saving = await self._work("checkpoint", lambda: self._learner.save(folder))
+
+    async def saved(self) -> None:
+        assert self._saving is not None
+        await self._on_disk(self._saving.result)
+
+    # Rank 0 alone
+
+    async def newest_checkpoint(self, at_most: int) -> tuple[int | None, list[str]]:
+        return await self._on_disk(lambda: self._checkpoints.newest_whole(at_most))
+
+    async def stage(self, version: int) -> Path:
+        return await self._on_disk(lambda: self._checkpoints.staging(version))
+
+    async def seal(self, version: int) -> int:
+        """Publish the staged checkpoint and prune older ones. Returns the oldest that is left."""
+        await self._on_disk(lambda: self._checkpoints.publish(version))
+        await self._on_disk(lambda: self._checkpoints.prune(self._spec.keep_checkpoints))
+        return self._checkpoints.versions()[0]
+
+    async def export(self, version: int, out: Path) -> None:
+        """The last call: the training state makes room for it."""
+
+        def write() -> None:
+            from weight_sync.export import export
+
+            del self._learner
+            if not out.exists():
+                export(self._model, self._spec.sync, Chain(self._spec.paths.weights), version, out)
+
+        await self._work("export", write)
+
+    async def _work(self, activity: str, job: Callable[[], T]) -> T:
+        with self._activity(activity):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, job)
+
+    async def _on_disk(self, job: Callable[[], T]) -> T:
+        try:
+            return await asyncio.to_thread(job)
+        except OSError as error:
+            raise LearnerError(
+                f"Cannot write a checkpoint in {self._checkpoints.folder}: {error.strerror or error}. Free some space "
+                "or mend the disk; the same command then resumes the run."
+            ) from None

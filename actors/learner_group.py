@@ -1,0 +1,230 @@
+"""The controller's handle on the learner ranks.
+
+One task drives the ranks through every step, in the order: commit, update, write the delta, checkpoint. If a rank is
+lost, that task ends with the whole group, and a new group does the same from the last checkpoint: steps that the log
+has are replayed from it, and versions that the chain has are adopted, not published.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from actors.config import PLAIN_ERRORS
+from actors.handles import StoreHandle, fatal
+from actors.learner_actor import LearnerActor
+from actors.specs import LearnerSpec, SeatedGroup, StepSettings
+from actors.supervisor import Lost, Member, Supervisor
+from actors.waiting import Watchers, first
+from experience.log import Commit
+
+_ECHO = 1.0  # seconds in which a rank's error may turn out to be the echo of another rank's death
+
+
+@dataclass
+class _OpenStep:
+    step: int
+    batches: list[list[int]] = field(default_factory=list)  # given to the learner, perhaps to a lost one
+    pending: list[int] = field(default_factory=list)  # arrived while it was busy; they will be the next batch
+    closed: bool = False
+
+
+class LearnerGroup:
+    def __init__(self, supervisor: Supervisor, spec: LearnerSpec, store: StoreHandle, step: int) -> None:
+        """`step` is the first that the log does not have."""
+        self.metrics: dict[int, dict[str, float]] = {}  # of the last update
+        self._supervisor, self._spec, self._store = supervisor, spec, store
+        self._demand = supervisor.demands["learner"]
+        self._open = _OpenStep(step)
+        self._version = -1  # that the ranks hold
+        self._ranks: list[Member] = []
+        self._incarnation = 0
+        self._checkpointed: int | None = None
+        self._export_to: Path | None = None
+        self._watchers = Watchers()
+        self._task = supervisor.spawn(self._keep(supervisor.reserve("learner", self._demand.fewest)))
+
+    def accumulate(self, group: SeatedGroup) -> None:
+        """Start on this group's gradient. Returns at once."""
+        self._open.pending.append(group.group_id)
+        self._watchers.wake()
+
+    async def step(self) -> int:
+        """Commit the step, update the weights and publish them. Returns the new version."""
+        closing = self._open
+        closing.closed = True
+        self._watchers.wake()
+        await self._watchers.until(lambda: self._open is not closing)
+        return closing.step + 1
+
+    @property
+    def version(self) -> int:
+        """The version that the open step trains."""
+        return self._open.step
+
+    async def caught_up(self) -> None:
+        await self._watchers.until(lambda: self._version == self._open.step)
+
+    async def finish(self, export_to: Path) -> None:
+        """Checkpoint the last version, and export it."""
+        self._export_to = export_to
+        self._watchers.wake()
+        await asyncio.shield(self._task)
+
+    async def _keep(self, reservation: Any) -> None:
+        supervisor, proven = self._supervisor, False
+        for self._incarnation in itertools.count():
+            try:
+                await self._start(reservation)
+                proven = True
+                return await first(*map(supervisor.watch, self._ranks), self._work())
+            except Lost as loss:
+                cause = await self._root_cause(loss)
+            self._version = -1
+            for rank in self._ranks:
+                supervisor.kill(rank)
+            await self._store.call("fence", -1)
+            if isinstance(cause.error, PLAIN_ERRORS) or (cause.error is not None and not proven):
+                raise fatal(supervisor, cause)
+            await supervisor.spend(cause)
+
+    async def _root_cause(self, loss: Lost) -> Lost:
+        if loss.error is not None and len(self._ranks) > 1:
+            try:
+                await asyncio.wait_for(first(*map(self._supervisor.watch, self._ranks)), _ECHO)
+            except Lost as death:
+                return death
+            except TimeoutError:
+                pass
+        return loss
+
+    async def _start(self, reservation: Any) -> None:
+        supervisor, demand, world = self._supervisor, self._demand, self._demand.fewest
+        suffix = f".{self._incarnation}" if self._incarnation else ""
+        names = [f"learner-{rank}{suffix}" for rank in range(world)]
+        self._ranks = [supervisor.create(LearnerActor, "learner", name, reservation, k) for k, name in enumerate(names)]
+        await _all(supervisor.arrival(rank, reservation) for rank in self._ranks)
+        arguments = self._spec, await self._store.actor(), self._incarnation
+        addresses = await _all(supervisor.starting(rank, "prepare", *arguments) for rank in self._ranks)
+        await _all(
+            supervisor.starting(rank, "start", index, world, addresses[0], demand.threads, demand.gpus)
+            for index, rank in enumerate(self._ranks)
+        )
+
+    async def _work(self) -> None:
+        head = await self._store.call("fence", self._incarnation)
+        await self._restore(head)
+        saving: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
+        try:
+            while await self._unless_failed(saving, self._train(head)):
+                every = self._spec.checkpoint_every
+                if every and self._version % every == 0:
+                    saving = await self._checkpoint(saving)
+            if self._version != self._checkpointed and self._version:
+                saving = await self._checkpoint(saving)
+            await saving
+        finally:
+            if not saving.cancel() and not saving.cancelled():
+                saving.exception()
+        await self._ranks[0].call("export", self._version, self._export_to)
+
+    @staticmethod
+    async def _unless_failed(saving: asyncio.Future[None], job: Any) -> bool:
+        async def failure() -> bool:
+            await asyncio.shield(saving)
+            return await asyncio.Future()
+
+        return await first(failure(), job)
+
+    async def _restore(self, head: int) -> None:
+        version, passed_over = await self._ranks[0].call("newest_checkpoint", head)
+        for reason in passed_over:
+            self._supervisor.observer.event("damaged", f"{reason}.")
+        await self._each("restore", version)
+        self._checkpointed, self._version = version, version or 0
+        if (steps := self._open.step - self._version) > 0:
+            start = "the source model" if version is None else f"the checkpoint of version {version}"
+            message = f"The learner replays {steps} logged step{'s' * (steps > 1)} from {start}."
+            self._supervisor.observer.event("replay", message, checkpoint=version, steps=steps)
+        self._watchers.wake()
+
+    async def _train(self, head: int) -> bool:
+        """One step, or False when the run is to finish."""
+        step = self._version
+        if step < self._open.step:
+            await self._replay(await self._store.call("committed", step))
+        elif not await self._stream(self._open):
+            return False
+        metrics = (await self._each("update"))[0]
+        if step < head:
+            await self._each("adopt", step + 1)
+        else:
+            await self._publish(step + 1, anchor=False)
+        self._version = step + 1
+        if step >= self._open.step - 1:
+            self.metrics = {step: metrics}
+        if step == self._open.step:
+            self._open = _OpenStep(step + 1)
+        self._watchers.wake()
+        return True
+
+    async def _replay(self, commit: Commit) -> None:
+        await self._each("begin", commit.step, StepSettings.from_json(commit.settings))
+        for batch in commit.batches:
+            await self._accumulate(commit.step, batch)
+
+    async def _stream(self, live: _OpenStep) -> bool:
+        await self._watchers.until(lambda: live.batches or live.pending or live.closed or self._export_to)
+        if self._export_to:
+            return False
+        await self._each("begin", live.step, self._spec.settings)
+        for index in itertools.count():
+            if index == len(live.batches):
+                await self._watchers.until(lambda: live.pending or live.closed)
+                if not live.pending:
+                    break
+                live.batches, live.pending = [*live.batches, live.pending], []
+            await self._accumulate(live.step, live.batches[index])
+        await self._store.call("commit", Commit(live.step, live.batches, self._spec.settings.to_json()))
+        return True
+
+    async def _accumulate(self, step: int, batch: list[int]) -> None:
+        # The ranks are given a reference, so the tokens never pass through the controller.
+        await self._each("accumulate", (await self._store.actor()).groups.remote(step, batch))
+
+    async def _publish(self, version: int, anchor: bool) -> None:
+        dense_bytes = (await self._each("publish", version, anchor))[0]
+        await self._store.call("publish", self._incarnation, version, dense_bytes, anchor)
+
+    async def _checkpoint(self, previous: asyncio.Future[None]) -> asyncio.Future[None]:
+        """Capture the state now, and write it while training goes on."""
+        version, limit = self._version, self._spec.sync.keep_gb * 1e9
+        await previous
+        await self._each("save", await self._ranks[0].call("stage", version))
+        if await self._store.call("wants_anchor", version, limit):
+            await self._publish(version, anchor=True)
+
+        async def seal() -> None:
+            await self._each("saved")
+            oldest = await self._ranks[0].call("seal", version)
+            self._supervisor.observer.event("checkpoint", version=version)
+            await self._store.call("prune", oldest, limit)
+
+        self._checkpointed = version
+        return asyncio.ensure_future(seal())
+
+    async def _each(self, method: str, *args: Any) -> list[Any]:
+        return await _all(rank.call(method, *args) for rank in self._ranks)
+
+
+async def _all(jobs: Any) -> list[Any]:
+    """Like `gather`, but the first failure cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(job) for job in jobs]
+    except BaseExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]

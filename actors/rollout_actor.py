@@ -1,0 +1,68 @@
+"""The rollout worker's shell: an engine, the episode loop, and their lines to the store and the environments."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any
+
+from ray.exceptions import RayTaskError
+
+from actors.env_actor import EnvClient
+from actors.model_copy import local_model
+from actors.shell import Shell
+from actors.specs import RolloutSpec
+from experience.messages import Orders, Report
+from rollout.chat import Chat
+from rollout.engines import choose_engine, open_engine
+from rollout.worker import RolloutWorker
+from weight_sync.chain import Link
+
+
+class RolloutActor(Shell):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._environments = EnvClient()
+
+    async def start(self, spec: RolloutSpec, store: Any, threads: int, gpus: float) -> str:
+        """Returns which engine it runs, and why."""
+        name, why = choose_engine(spec.config, gpus)
+        model = await local_model(spec.model, store)
+        chat = await asyncio.to_thread(Chat, model, spec.config)
+        engine = await open_engine(name, model, spec.sync, spec.config, threads, gpus)
+        line = _StoreLine(store, self.name)
+        self._worker = RolloutWorker(
+            engine, chat, spec.config, spec.env, spec.seed, line, self._environments, self._activity
+        )
+        return f"{name} ({why})"
+
+    async def serve(self) -> None:
+        self._background(self._worker.run())
+
+    async def set_environments(self, handles: dict[str, Any]) -> None:
+        self._environments.update(handles)
+
+    def state(self) -> str:
+        return f"version {self._worker.engine.version}, {len(self._worker.episodes)} episodes, {super().state()}"
+
+
+class _StoreLine:
+    def __init__(self, store: Any, worker: str) -> None:
+        self._store, self._worker = store, worker
+
+    async def poll(self) -> Orders:
+        return await self._call("poll", self._worker)
+
+    async def report(self, report: Report) -> None:
+        await self._call("report", self._worker, report)
+
+    async def route(self, have: int | None, want: int) -> list[Link]:
+        return await self._call("route", have, want)
+
+    async def parts(self, link: Link) -> list[bytes]:
+        return list(await asyncio.gather(*await self._call("parts", link)))
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self._store, method).remote(*args)
+        except RayTaskError as error:
+            raise error.cause from None

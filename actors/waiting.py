@@ -1,0 +1,47 @@
+"""Waiting until something is true, for state that is changed in many places."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Watchers:
+    """Whoever changes the state calls `wake`."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[asyncio.Event, Callable[[], object]] = {}
+
+    async def until(self, holds: Callable[[], object], timeout: float | None = None) -> None:
+        """Also returns, quietly, at the timeout."""
+        if holds():
+            return
+        event = asyncio.Event()
+        self._waiting[event] = holds
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await event.wait()
+        finally:
+            del self._waiting[event]
+
+    def wake(self) -> None:
+        for event, holds in self._waiting.items():
+            if not event.is_set() and holds():
+                event.set()
+
+
+async def first(*jobs: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
+    """The result or exception of the job that ends first; of several, the earliest given. The rest are cancelled."""
+    tasks = [asyncio.ensure_future(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,149 @@
+"""What each command does, as functions. The command line and the public API both call these."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from experience.log import read_table
+from orchestrator.errors import OffbeatError, plain_errors
+from orchestrator.fork import find_origin, fork
+from orchestrator.preparation import Prepared, prepare
+from orchestrator.recipe import RecipeLike, load_recipe
+from orchestrator.run_folder import RunFolder
+from orchestrator.schema import Recipe
+from orchestrator.terminal import Terminal
+from weight_sync.chain import Chain
+
+if TYPE_CHECKING:
+    from orchestrator.controller import Loop
+
+_SAMPLES = 3  # replies shown at the end
+_SAMPLE_WIDTH = 110
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    run_dir: Path
+    model_dir: Path
+    steps: int
+    evaluations: dict[str, dict[int, dict[str, Any]]]  # set -> version -> scores
+
+
+@plain_errors()
+def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | None = None) -> Result:
+    """Train, or resume. `recipe` is a YAML file, a built-in name or a mapping; `overrides` are `key=value` strings."""
+    terminal = Terminal()
+    prepared, folder, origin = _checked(load_recipe(recipe, overrides), terminal)
+    if (version := folder.finished_at(prepared)) is not None:
+        terminal.say(f"This run is finished: {version} steps. Nothing was changed. To train on, raise run.steps.")
+    else:
+        from orchestrator.controller import run_training
+
+        if origin:
+            fork(*origin, folder, prepared)
+            terminal.say(f"Forked from version {origin[1]} of {origin[0].root}.")
+        with folder.owned():
+            run_id = folder.begin(prepared)
+            terminal.say(f"Run folder: {folder.root}")
+            version = run_training(prepared, folder, run_id, terminal, loop)
+    result = Result(folder.root, folder.model, version, folder.evaluations())
+    _summarise(result, folder, terminal)
+    return result
+
+
+@plain_errors()
+def check(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Prepared:
+    """Raises what `train` would raise before it starts Ray. Writes nothing."""
+    terminal = Terminal(stderr=True)
+    prepared, folder, _ = _checked(load_recipe(recipe, overrides), terminal)
+    sources = ", ".join(f"{source.name} ({len(source.prompt_ids)} prompts)" for source in prepared.order.sources)
+    terminal.say(f"The recipe is valid: {prepared.steps} steps on {sources}, into {folder.root}.")
+    return prepared
+
+
+@plain_errors()
+def evaluate(recipe: RecipeLike, overrides: Sequence[str] = ()) -> dict[str, dict[str, float]]:
+    """Sample and score the recipe's `eval` sets with its model. Trains nothing, and writes nothing."""
+    loaded, terminal = load_recipe(recipe, overrides), Terminal(stderr=True)
+    if not loaded.eval.sets:
+        raise OffbeatError("eval.sets is empty, so there is nothing to evaluate. Add one: eval.sets.test=test.jsonl.")
+    prepared = prepare(loaded, terminal.say)
+    from orchestrator.controller import run_evaluation
+    from orchestrator.run import describe_evaluation
+
+    summaries = run_evaluation(prepared, terminal)
+    for name, summary in summaries.items():
+        if "reward" not in summary.metrics:
+            raise OffbeatError(f"{describe_evaluation(name, 0, summary)} Try the reward alone with `offbeat score`.")
+    return {name: summary.metrics for name, summary in summaries.items()}
+
+
+@plain_errors()
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    merge: bool = False,
+    model: str | None = None,
+) -> int:
+    """Write a kept version, by default the newest, as a Hugging Face folder. Returns the version."""
+    folder = RunFolder.open(run)
+    chain = Chain(folder.weights)
+    version = chain.head if version is None else version
+    chain.route(0, version)
+    source = folder.source_model(model)
+    from weight_sync.export import export as write
+
+    write(source, folder.read_recipe().weight_sync, chain, version, Path(out), merge)
+    return version
+
+
+def _checked(recipe: Recipe, terminal: Terminal) -> tuple[Prepared, RunFolder, tuple[RunFolder, int] | None]:
+    folder = RunFolder(Path(str(recipe.run.dir)))
+    folder.check_usable()
+    origin = find_origin(recipe.run.from_) if recipe.run.from_ and not folder.identity.exists() else None
+    earlier = origin[0] if origin else folder
+    prepared = prepare(recipe, terminal.say, earlier.read_identity() if earlier.has_steps else None)
+    earlier.check_same(prepared)
+    return prepared, folder, origin
+
+
+def _summarise(result: Result, folder: RunFolder, terminal: Terminal) -> None:
+    for name, by_version in result.evaluations.items():
+        ends = sorted({min(by_version), max(by_version)})
+        rewards = [by_version[version].get("reward", float("nan")) for version in ends]
+        change = " -> ".join(f"{reward:.3f} (version {version})" for reward, version in zip(rewards, ends, strict=True))
+        terminal.say(f"\nHeld-out reward on {name}: {change}")
+        replies = [_first_replies(folder.evaluation(name, version)) for version in ends]
+        for prompt_id in [each for each in replies[-1] if each in replies[0]][:_SAMPLES]:
+            terminal.say(f"  {_clipped(replies[-1][prompt_id]['prompt'])}")
+            for label, own in zip(("before", "after ")[-len(ends) :], replies, strict=True):
+                terminal.say(f"    {label} [{own[prompt_id]['reward']}] {_clipped(own[prompt_id]['completion'])}")
+    terminal.say(f"\nThe model is in {result.model_dir}")
+
+
+def _first_replies(path: Path) -> dict[int, dict[str, Any]]:
+    rows = read_table(path, ["prompt_id", "member", "reward", "info"]).to_pylist()
+    blank = {"prompt": "", "completion": ""}
+    return {
+        row["prompt_id"]: {
+            **blank,
+            **json.loads(row["info"]),
+            "reward": "-" if row["reward"] is None else f"{row['reward']:g}",
+        }
+        for row in rows
+        if row["member"] == 0
+    }
+
+
+def _clipped(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _SAMPLE_WIDTH else f"{line[: _SAMPLE_WIDTH - 3]}..."

@@ -1,0 +1,58 @@
+"""`run.from`: a new run that is another one as it stood at a checkpoint. From there it is an ordinary resume."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from experience.log import Log
+from learner.checkpoints import Checkpoints
+from orchestrator.errors import OffbeatError
+from orchestrator.preparation import Prepared
+from orchestrator.recorder import read_lines
+from orchestrator.run_folder import RunFolder
+
+
+def find_origin(spec: str) -> tuple[RunFolder, int]:
+    """`spec` is a checkpoint's folder, or a run's for its newest whole checkpoint."""
+    path = Path(spec)
+    named = path.parent.name == "checkpoints" and not (path / "run.json").exists()
+    parent = RunFolder(path.parents[1] if named else path)
+    if parent.read_identity() is None:
+        raise OffbeatError(f"run.from: {spec} is no run or checkpoint. Write RUN or RUN/checkpoints/version-000020.")
+    checkpoints = Checkpoints(parent.checkpoints)
+    kept = [version for version in checkpoints.versions() if not named or checkpoints.path(version) == path]
+    for version in reversed(kept):
+        if (damage := checkpoints.damage(version)) is None:
+            return parent, version
+        if named:
+            raise OffbeatError(f"run.from: {spec} is damaged: {damage}. Choose another checkpoint.")
+    names = ", ".join(checkpoints.path(version).name for version in checkpoints.versions()) or "none"
+    raise OffbeatError(f"run.from: {spec} gives no whole checkpoint. Those kept in {parent.checkpoints}: {names}.")
+
+
+def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) -> None:
+    """Built aside and renamed into place. Files are never changed, so the two runs can share them by hard links."""
+    child.root.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{child.root.name}.", dir=child.root.parent) as folder:
+        aside = RunFolder(Path(folder, "run"))
+        shared = [
+            *(Log(parent.experience).path(step) for step in range(version)),
+            *(path for path in parent.weights.glob("[0-9]*/*") if int(path.parent.stem) <= version),
+            *(path for path in parent.eval.glob("*/version-*") if int(path.stem.partition("-")[2]) <= version),
+            *(path for path in Checkpoints(parent.checkpoints).path(version).rglob("*") if path.is_file()),
+        ]
+        for path in shared:
+            target = aside.root / path.relative_to(parent.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, target)
+            except OSError:
+                shutil.copyfile(path, target)
+        lines = [json.dumps(line) + "\n" for line in read_lines(parent.metrics) if line["step"] < version]
+        aside.metrics.write_text("".join(lines))
+        aside.write_identity(prepared, {"id": (parent.read_identity() or {})["id"], "version": version})
+        aside.root.rename(child.root)

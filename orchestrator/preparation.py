@@ -1,0 +1,222 @@
+"""Everything that a recipe names, loaded and checked before Ray starts."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from actors.layout import Roles
+from actors.specs import EvalSet, LearnerSpec, ModelSource, RolloutSpec, RunPaths, StepSettings, StoreSpec
+from envs.config import EnvConfig
+from envs.data import Dataset, load_source, load_sources
+from envs.task import Task
+from envs.usercode import UserCode, names_code
+from experience.advantages import checked
+from experience.config import GroupConfig, StoreConfig
+from experience.messages import Sampling
+from experience.prompts import PromptOrder, Source
+from learner.config import LearnerConfig, LossConfig, Settings
+from orchestrator.errors import OffbeatError
+from orchestrator.recipe import structure, to_tree
+from orchestrator.schema import EvalSampling, Recipe, part
+from rollout.chat import Chat
+from rollout.config import RolloutConfig, RolloutError
+from rollout.engines import choose_engine
+from weight_sync.config import ModelConfig
+from weight_sync.source import fingerprint, model_files, resolve
+
+Say = Callable[[str], None]
+
+_DEFAULT_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    model: ModelSource
+    datasets: list[Dataset]
+    order: PromptOrder
+    eval_sets: list[EvalSet]
+    task: Task
+    advantage: UserCode | None
+    objective: UserCode | None
+    loop: UserCode | None
+
+    @property
+    def steps(self) -> int:
+        if self.recipe.run.steps or not self.order.epochs:
+            return self.recipe.run.steps or _DEFAULT_STEPS
+        prompts = self.order.epochs * sum(len(source.prompt_ids) for source in self.order.sources)
+        return math.ceil(prompts / self.recipe.algorithm.groups_per_step)
+
+    def roles(self, training: bool = True) -> Roles:
+        recipe = self.recipe
+        learner = recipe.learner if training else None
+        return Roles(recipe.store, recipe.env, recipe.rollout, learner, recipe.rollout.tensor_parallel)
+
+    def store_spec(self, paths: RunPaths | None, run_id: str) -> StoreSpec:
+        recipe = self.recipe
+        return StoreSpec(
+            paths,
+            run_id,
+            part(StoreConfig, recipe.store),
+            part(GroupConfig, recipe.algorithm),
+            self.order,
+            {dataset.name: dataset for dataset in self.datasets},
+            self.eval_sets,
+            Sampling(recipe.rollout.temperature, recipe.rollout.max_new_tokens),
+            self.steps,
+            self.model,
+            self.advantage,
+        )
+
+    def rollout_spec(self) -> RolloutSpec:
+        recipe = self.recipe
+        rollout, env = part(RolloutConfig, recipe.rollout), part(EnvConfig, recipe.env)
+        return RolloutSpec(self.model, recipe.weight_sync, rollout, env, recipe.run.seed)
+
+    def learner_spec(self, paths: RunPaths, run_id: str) -> LearnerSpec:
+        recipe, run = self.recipe, self.recipe.run
+        learner, loss = part(LearnerConfig, recipe.learner), part(LossConfig, recipe.algorithm)
+        settings = Settings(learner, loss, self.steps, recipe.rollout.max_new_tokens)
+        in_force = StepSettings(settings, self.objective, to_tree(recipe))
+        return LearnerSpec(
+            paths,
+            run_id,
+            self.model,
+            recipe.weight_sync,
+            in_force,
+            run.seed,
+            run.checkpoint_every,
+            run.keep_checkpoints,
+        )
+
+
+def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Prepared:
+    """`known` is the run.json of the run that this one continues. The cheapest checks come first."""
+    _check_extras(recipe)
+    datasets = load_sources(recipe.data)
+    for dataset, source in zip(datasets, known["sources"] if known else [], strict=False):
+        if dataset.digest == source["digest"]:
+            dataset.name = source["name"]  # a file that was renamed is still the same source
+    evaluations = {name: _eval_source(recipe, name) for name in recipe.eval.sets}
+    task = build_task(recipe, [*datasets, *(dataset for dataset, _ in evaluations.values())])
+    advantage, objective, loop = _user_code(recipe)
+
+    config = recipe.model
+    if known and config.revision is None and config.name == known["model"]["name"]:
+        config = replace(config, revision=known["model"]["revision"])  # the hub's newest may no longer be this run's
+    model = model_source(config)
+    chat = Chat(replace(config, name=str(model.folder)), recipe.rollout)
+    sources = [Source(each.name, _usable(each, chat, task, recipe, say), each.weight) for each in datasets]
+    eval_sets = [
+        EvalSet(
+            name, dataset, _usable(dataset, chat, task, recipe, say)[: own.limit], own.samples, _sampling(own, recipe)
+        )
+        for name, (dataset, own) in evaluations.items()
+    ]
+    order = PromptOrder(sources, recipe.run.seed, recipe.data.epochs, recipe.data.shuffle)
+    return Prepared(recipe, model, datasets, order, eval_sets, task, advantage, objective, loop)
+
+
+def model_source(config: ModelConfig) -> ModelSource:
+    folder = resolve(config)
+    if not Path(config.name).expanduser().is_dir():
+        config = replace(config, revision=folder.name)  # the hub's cache names a snapshot by its commit
+    files = {str(path.relative_to(folder)): path.stat().st_size for path in model_files(folder)}
+    return ModelSource(config, folder, fingerprint(folder), files)
+
+
+def build_task(recipe: Recipe, datasets: list[Dataset]) -> Task:
+    return Task.build(
+        part(EnvConfig, recipe.env),
+        {each.name: recipe.reward if each.reward is None else each.reward for each in datasets},
+        {each.name: each.columns for each in datasets},
+        [each.name for each in datasets if any(row.answer is not None for row in each)],
+    )
+
+
+def _check_extras(recipe: Recipe) -> None:
+    if recipe.rollout.engine != "auto":
+        choose_engine(recipe.rollout, recipe.rollout.gpus or 0)
+    wanted = {
+        "peft": ("model.lora", recipe.model.lora.rank),
+        "tensorboard": ("monitor.tensorboard", recipe.monitor.tensorboard),
+        "wandb": ("monitor.wandb", recipe.monitor.wandb),
+    }
+    for extra, (key, used) in wanted.items():
+        if used and find_spec(extra) is None:
+            raise OffbeatError(f"{key} needs {extra}, which is not installed. Run `pip install 'offbeat[{extra}]'`.")
+
+
+def _user_code(recipe: Recipe) -> tuple[UserCode | None, UserCode | None, UserCode | None]:
+    specs = recipe.algorithm.advantage, recipe.algorithm.objective, recipe.run.loop or ""
+    advantage, objective, loop = (UserCode.read(spec) if names_code(spec) else None for spec in specs)
+    if advantage:
+        checked(advantage.load(), np.array([0.0, 1.0]), str(advantage))
+    if recipe.algorithm.custom_objective:
+        from learner.objectives import Loss
+
+        Loss(recipe.algorithm, objective.load() if objective else None)
+    if recipe.run.loop and not (loop and inspect.iscoroutinefunction(loop.load("train"))):
+        raise OffbeatError(f"run.loop is {recipe.run.loop}. Name an `async def` that takes the run: file.py:train.")
+    return advantage, objective, loop
+
+
+def _eval_source(recipe: Recipe, name: str) -> tuple[Dataset, EvalSampling]:
+    spec, key = recipe.eval.sets[name], f"eval.sets.{name}"
+    settings = vars(part(EvalSampling, recipe.eval))
+    if isinstance(spec, dict):
+        own = {each.name for each in fields(EvalSampling)}
+        settings |= {each: value for each, value in spec.items() if each in own}
+        spec = {each: value for each, value in spec.items() if each not in own}
+    sampling = structure(EvalSampling, settings, f"{key}.", "the recipe")
+    sampling.validate_sampling(key)
+    dataset = load_source(name, spec, recipe.data)
+    dataset.name = f"eval/{name}"  # apart from the training sources
+    return dataset, sampling
+
+
+def _sampling(own: EvalSampling, recipe: Recipe) -> Sampling:
+    temperature = recipe.rollout.temperature if own.temperature is None else own.temperature
+    tokens = own.max_new_tokens or recipe.rollout.max_new_tokens
+    return Sampling(temperature, tokens, own.top_p, own.top_k, own.repetition_penalty)
+
+
+def _usable(dataset: Dataset, chat: Chat, task: Task, recipe: Recipe, say: Say) -> NDArray[np.int64]:
+    """The rows whose prompt, with its template, is within the limit and leaves room for a reply."""
+    limit = min(recipe.data.max_prompt_tokens or chat.context_limit, chat.context_limit - 1)
+    lengths = np.array(_lengths(dataset, chat, task))
+    if not lengths.all():
+        raise OffbeatError(
+            f"{dataset.place(int(lengths.argmin()))}: the prompt has no tokens. Fill in or remove the row."
+        )
+    if len(long := np.flatnonzero(lengths > limit)):
+        first = f"{dataset.place(int(long[0]))}: {lengths[long[0]]} tokens with the template, and the limit is {limit}"
+        if recipe.data.on_long_prompt == "error" or len(long) == len(lengths):
+            raise OffbeatError(
+                f"{first}; {len(long)} of {len(lengths)} rows are too long. Shorten them, or raise "
+                "data.max_prompt_tokens or rollout.max_total_tokens."
+            )
+        say(f"Skipping {len(long)} of {len(lengths)} rows of {dataset.name} as too long. The first is {first}.")
+    return np.flatnonzero(lengths <= limit)
+
+
+def _lengths(dataset: Dataset, chat: Chat, task: Task) -> list[int]:
+    try:
+        return chat.lengths((row.prompt for row in dataset), task.tools())
+    except RolloutError:
+        for index, row in enumerate(dataset):
+            try:
+                chat.render(row.prompt, task.tools())
+            except RolloutError as error:
+                raise OffbeatError(f"{dataset.place(index)}: {error}") from None
+        raise

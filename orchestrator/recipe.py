@@ -1,0 +1,272 @@
+"""From a recipe file and overrides to a checked `Recipe`, with every path absolute.
+
+Input paths in a file are relative to that file. Those in overrides, and `run.dir`, are relative to the current folder.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import os
+import re
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from envs.data import absolute
+from envs.rewards.spec import absolute_code
+from envs.task import absolute_env, absolute_reward
+from orchestrator.errors import OffbeatError
+from orchestrator.schema import PRESETS, Recipe
+
+T = TypeVar("T")
+Tree = dict[str, Any]
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
+
+BUILT_IN = Path(__file__).resolve().parents[1] / "recipes"
+_SHORT_FORMS = {"model": "name", "data": "train", "algorithm": "name"}  # `model: x` is `model: {name: x}`
+_TRUNCATIONS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_OVERRIDES = "the command line"
+
+
+def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    if isinstance(recipe, Mapping):
+        tree, place, base, name = copy.deepcopy(dict(recipe)), "the recipe", Path.cwd(), "recipe"
+    else:
+        path = _find(os.fspath(recipe))
+        tree, place, base, name = _read(path), str(path), path.absolute().parent, path.stem
+    tree = _expand(tree)
+    _check_keys(tree, Recipe, "", place)
+    changes = [_parse_override(text) for text in overrides]
+    tree, values = _interpolate(tree, changes, place)
+    tree = _absolute(tree, base)
+    for (key, _), value in zip(changes, values, strict=True):
+        _assign(tree, key, value)
+    tree = _expand(tree)
+    _check_keys(tree, Recipe, "", _OVERRIDES)
+    tree = _absolute(tree, Path.cwd())
+
+    for section, key in ("model", "name"), ("data", "train"):
+        if not tree.get(section, {}).get(key):
+            raise OffbeatError(
+                f"{place}: {section}.{key} is missing. A recipe needs model.name, data.train and reward."
+            )
+    algorithm, run = tree.get("algorithm", {}), tree.setdefault("run", {})
+    tree["algorithm"] = {**PRESETS.get(str(algorithm.get("name")), {}), **algorithm}
+    run["from_"] = run.pop("from", None)
+    run["dir"] = os.path.abspath(os.path.expanduser(str(run.get("dir") or f"runs/{name}")))
+    loaded = structure(Recipe, tree, "", place, {key for key, _ in changes})
+    loaded.validate()
+    return loaded
+
+
+def structure(kind: type[T], tree: Tree, prefix: str, place: str, overridden: Sequence[str] | set[str] = ()) -> T:
+    """`tree` as a dataclass, every value checked against its field's type."""
+    try:
+        return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), _escaped(tree))))
+    except (OmegaConfBaseException, TypeError, ValueError) as error:
+        key = prefix + (getattr(error, "full_key", None) or _culprit(kind, tree))
+        place = _OVERRIDES if any(key.startswith(each) for each in overridden) else place
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise OffbeatError(
+            f"{place}: {key} has a wrong value: {cause}. Correct it; docs/recipes.md lists the keys."
+        ) from None
+
+
+def _culprit(kind: type, tree: Tree) -> str:
+    """OmegaConf does not name the key where a list stands for a mapping, or the other way round."""
+    for key, value in tree.items():
+        hint = typing.get_type_hints(kind).get(key)
+        if is_dataclass(hint) and isinstance(value, dict):
+            if inner := _culprit(typing.cast(type, hint), value):
+                return f"{key}.{inner}"
+        elif (wanted := typing.get_origin(hint)) in (list, dict) and not isinstance(value, wanted):
+            return key
+    return ""
+
+
+def to_tree(recipe: Recipe) -> Tree:
+    tree = asdict(recipe)
+    tree["run"]["from"] = tree["run"].pop("from_")
+    return tree
+
+
+def to_yaml(recipe: Recipe) -> str:
+    return OmegaConf.to_yaml(_escaped(to_tree(recipe)))
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML as people mean it: `1e-6` is a number, a date is text, and a key that is given twice is a mistake."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen and key.value != "<<":
+                raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _find(name: str) -> Path:
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
+    if (path := Path(name).expanduser()).is_file():
+        return path
+    if name in built_in:
+        return built_in[name]
+    raise OffbeatError(f"{name}: no such recipe file. Give a YAML file, or a built-in name: {', '.join(built_in)}.")
+
+
+def _read(path: Path) -> Tree:
+    try:
+        tree = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise OffbeatError(f"{path}{line}: not valid YAML: {error.problem}. Correct that line.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise OffbeatError(f"{path}: not readable as YAML ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+    if not isinstance(tree, dict):
+        raise OffbeatError(f"{path}: a recipe is a mapping with the keys model, data and reward.")
+    return tree
+
+
+def _parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key:
+        raise OffbeatError(f"{text}: an override is written key=value, such as learner.lr=1e-6.")
+    key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
+    if key.endswith(("system_prompt", "prompt_template")) and value not in ("null", "") and value[0] not in "'\"":
+        return key, value  # prose has colons and braces, which YAML would take for a mapping
+    try:
+        return key, yaml.load(value, _Loader)
+    except yaml.YAMLError:
+        if value.lstrip().startswith(("[", "{")):
+            raise OffbeatError(
+                f"{text}: the value is not valid YAML. Close its brackets, or put it in quotes."
+            ) from None
+        return key, value
+
+
+def _assign(tree: Tree, key: str, value: Any) -> None:
+    """A value replaces what was there, except that a mapping given for a whole section joins it."""
+    *parents, last = names = key.split(".")
+    node: Any = tree
+    try:
+        for name in parents:
+            if isinstance(node, dict) and node.get(name) is None:
+                node[name] = {}
+            node = node[int(name) if isinstance(node, list) else name]
+        if not parents and last != "reward" and isinstance(node.get(last), dict):
+            node[last].update(_expand({last: value}).get(last, {}))
+        else:
+            node[int(last) if isinstance(node, list) else last] = value
+    except (TypeError, ValueError, IndexError):
+        raise OffbeatError(f"{key}: {'.'.join(names[:-1]) or key} has no such part. Override it whole.") from None
+
+
+def _expand(tree: Tree) -> Tree:
+    """Short forms written out, and empty sections left to their defaults."""
+    return {
+        key: {_SHORT_FORMS[key]: value} if key in _SHORT_FORMS and not isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None or key not in _fields(Recipe)
+    }
+
+
+def _fields(kind: type) -> dict[str, Any]:
+    return {name.rstrip("_"): hint for name, hint in typing.get_type_hints(kind).items()}
+
+
+def _all_keys(kind: type, prefix: str = "") -> Iterator[str]:
+    for name, hint in _fields(kind).items():
+        yield from _all_keys(hint, f"{prefix}{name}.") if is_dataclass(hint) else [prefix + name]  # type: ignore[arg-type]
+
+
+def _check_keys(tree: Any, kind: type, prefix: str, place: str) -> None:
+    known = _fields(kind)
+    if not isinstance(tree, dict):
+        raise OffbeatError(f"{place}: {prefix[:-1]} is {tree!r}. Give a mapping; its keys are {', '.join(known)}.")
+    for name, value in tree.items():
+        if name not in known:
+            raise OffbeatError(f"{place}: unknown key {prefix}{name}. {_remedy(str(name), prefix, list(known))}")
+        if is_dataclass(known[name]):
+            _check_keys(value, known[name], f"{prefix}{name}.", place)
+
+
+def _remedy(name: str, prefix: str, known: list[str]) -> str:
+    if prefix == "rollout." and name in _TRUNCATIONS:
+        return "Training samples by temperature alone, so that the learner sees the same distribution. Remove it."
+    everywhere = {key.rpartition(".")[2]: key for key in reversed(list(_all_keys(Recipe)))}
+    everywhere["learning_rate"] = "learner.lr"
+    near = difflib.get_close_matches(name, known, 1, 0.75)
+    elsewhere = difflib.get_close_matches(name, everywhere, 1, 0.85)
+    loosely = difflib.get_close_matches(name, known, 1, 0.5)
+    guesses = (
+        [prefix + each for each in near]
+        + [everywhere[each] for each in elsewhere]
+        + [prefix + each for each in loosely]
+    )
+    return f"Did you mean {guesses[0]}?" if guesses else f"The keys here are {', '.join(known)}."
+
+
+def _interpolate(tree: Tree, changes: list[tuple[str, Any]], place: str) -> tuple[Tree, list[Any]]:
+    """The file and the overrides, still apart, with `${...}` resolved against the two together."""
+    merged = copy.deepcopy(tree)
+    for key, value in changes:
+        _assign(merged, key, copy.deepcopy(value))
+    try:
+        whole = OmegaConf.create({**merged, "<file>": tree, "<overrides>": [value for _, value in changes]})
+        resolved: Any = OmegaConf.to_container(whole, resolve=True)
+    except (OmegaConfBaseException, RecursionError) as error:
+        key = str(getattr(error, "full_key", "") or "a value").removeprefix("<file>.")
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise OffbeatError(f"{place}: {key}: {cause}. For the plain text `${{`, write `\\${{`.") from None
+    return resolved["<file>"], resolved["<overrides>"]
+
+
+def _escaped(value: Any) -> Any:
+    """Resolved text, kept from being resolved again."""
+    if isinstance(value, dict):
+        return {key: _escaped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_escaped(each) for each in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _absolute(tree: Tree, base: Path) -> Tree:
+    """What is malformed is left as it is, for the checks to report."""
+
+    def change(section: str, key: str, convert: Any) -> None:
+        if (value := tree.get(section, {}).get(key)) is not None:
+            tree[section][key] = convert(value, base)
+
+    change("model", "name", _model_path)
+    change("data", "train", absolute)
+    change("eval", "sets", _eval_paths)
+    change("run", "from", lambda path, base: os.path.abspath(base / os.path.expanduser(str(path))))
+    for section, key in ("run", "loop"), ("algorithm", "advantage"), ("algorithm", "objective"):
+        change(section, key, absolute_code)
+    if "env" in tree:
+        tree["env"] = absolute_env(tree["env"], base)
+    tree["reward"] = absolute_reward(tree.get("reward"), base)
+    return tree
+
+
+def _model_path(name: Any, base: Path) -> Any:
+    if not isinstance(name, str) or not name:
+        return name
+    folder = os.path.abspath(base / os.path.expanduser(name))
+    return folder if name.startswith(".") or os.path.exists(folder) else name
+
+
+def _eval_paths(sets: Any, base: Path) -> Any:
+    return {name: absolute(spec, base) for name, spec in sets.items()} if isinstance(sets, dict) else sets

@@ -1,0 +1,92 @@
+"""The files that are appended to as a run goes: metrics, events and the timeline. Training never depends on them."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from actors.specs import RunPaths
+from orchestrator.terminal import Terminal
+
+if TYPE_CHECKING:
+    from actors.shell import Pulse
+
+_BACKGROUND = "sync"  # happens beside generation, so it does not make a worker busy
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """A line that a crash or a full disk cut short is passed over."""
+    lines = []
+    for text in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return [line for line in lines if isinstance(line, dict)]
+
+
+class Recorder:
+    """With no run folder, it only speaks."""
+
+    def __init__(self, paths: RunPaths | None, terminal: Terminal) -> None:
+        self._paths, self._terminal = paths, terminal
+        self._stretches: dict[str, list[dict[str, Any]]] = {}  # by actor, since the last write
+        self._busy: Counter[str] = Counter()  # seconds by role, since the last step
+        self._seen: Counter[str] = Counter()
+        for path in (paths.metrics, paths.events, paths.timeline) if paths else ():
+            _trim(path)
+
+    def event(self, kind: str, message: str | None = None, **fields: Any) -> None:
+        if message:
+            self._terminal.say(message)
+        if self._paths:
+            _append(self._paths.events, [{"time": time.time(), "event": kind, "message": message, **fields}])
+        elif details := fields.get("details"):
+            self._terminal.say(details)
+
+    def pulse(self, role: str, actor: str, pulse: Pulse) -> None:
+        self._seen[role] += pulse.end - pulse.start  # type: ignore[assignment]
+        stretches, covered = self._stretches.setdefault(actor, []), pulse.start
+        for each in sorted(pulse.stretches, key=lambda each: each.start):
+            if each.activity != _BACKGROUND:
+                self._busy[role] += max(each.end - max(each.start, covered), 0)  # type: ignore[assignment]
+                covered = max(covered, each.end)
+            start, end = round(each.start, 3), round(each.end, 3)
+            going_on = (old for old in stretches[-3:] if old["activity"] == each.activity and old["end"] == start)
+            if old := next(going_on, None):
+                old["end"] = end
+            else:
+                stretches.append({"actor": actor, "role": role, "activity": each.activity, "start": start, "end": end})
+
+    def idle_shares(self) -> dict[str, float]:
+        """By role, since the last call. A step that was shorter than a pulse has none."""
+        shares = {f"idle/{role}": max(1 - self._busy[role] / seen, 0.0) for role, seen in self._seen.items() if seen}
+        self._busy, self._seen = Counter(), Counter()
+        return shares
+
+    def step(self, metrics: dict[str, float]) -> None:
+        assert self._paths is not None
+        _append(self._paths.metrics, [metrics])
+        self.write_timeline()
+
+    def write_timeline(self) -> None:
+        stretches, self._stretches = self._stretches, {}
+        if self._paths:
+            _append(self._paths.timeline, [each for own in stretches.values() for each in own])
+
+
+def _append(path: Path, lines: list[dict[str, Any]]) -> None:
+    try:
+        with path.open("a") as file:
+            file.write("".join(json.dumps(line) + "\n" for line in lines))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _trim(path: Path) -> None:
+    if path.exists() and not (data := path.read_bytes()).endswith(b"\n"):
+        with path.open("r+b") as file:
+            file.truncate(data.rfind(b"\n") + 1)

@@ -1,0 +1,233 @@
+"""A run folder: whose it is, whether a recipe may go on in it, and whether it is finished.
+
+`run.json` records, by content, all that cannot change without making it another run. Nothing here deletes or
+overwrites anything but `recipe.yaml`, whose earlier forms are in the log.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from actors.specs import RunPaths
+from envs.rewards.user import UserReward
+from experience.files import write_once
+from orchestrator.errors import OffbeatError
+from orchestrator.recipe import load_recipe, to_yaml
+from orchestrator.schema import Recipe
+from weight_sync.config import ModelConfig, WeightsError
+from weight_sync.source import fingerprint, resolve
+
+if TYPE_CHECKING:
+    from orchestrator.preparation import Prepared
+
+FORMAT_VERSION = 1
+_MARKER = "offbeat.json"  # in an exported `model/`: which version it is
+_RAY_COPY = "/runtime_resources/working_dir_files/"
+
+
+class RunFolder(RunPaths):
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> RunFolder:
+        """An existing run, to read."""
+        folder = cls(Path(path).expanduser().absolute())
+        if folder.read_identity() is None:
+            raise OffbeatError(f"{path} is not a run folder: it has no run.json. Give the run.dir of a run.")
+        return folder
+
+    def read_identity(self) -> dict[str, Any] | None:
+        if not self.identity.exists():
+            return None
+        try:
+            identity = json.loads(self.identity.read_bytes())
+            if identity["format_version"] > FORMAT_VERSION:
+                raise OffbeatError(
+                    f"{self.root} has format {identity['format_version']}, and this release reads up to "
+                    f"{FORMAT_VERSION}. Upgrade Offbeat."
+                )
+            return {**identity, **{key: identity[key] for key in ("id", "model", "sources", "fixed")}}
+        except (ValueError, KeyError, TypeError):
+            raise OffbeatError(
+                f"{self.identity} is damaged, or not Offbeat's. Restore it, or set another run.dir."
+            ) from None
+
+    def read_recipe(self) -> Recipe:
+        return load_recipe(self.recipe)
+
+    def source_model(self, override: str | None = None) -> ModelConfig:
+        """The model that the deltas start from, checked to be the one that the run had."""
+        known, config = (self.read_identity() or {})["model"], self.read_recipe().model
+        revision = known["revision"] if config.name == known["name"] else config.revision
+        config = replace(config, name=override, revision=None) if override else replace(config, revision=revision)
+        remedy = "Give the run's source model with --model."
+        try:
+            folder = resolve(config)
+        except WeightsError as error:
+            raise OffbeatError(f"{error} {remedy}") from None
+        if fingerprint(folder) != known["fingerprint"]:
+            raise OffbeatError(f"{config.name} is not the model that {self.root} started from. {remedy}")
+        return config
+
+    def evaluations(self) -> dict[str, dict[int, dict[str, Any]]]:
+        """Scores by set and version."""
+        evaluations: dict[str, dict[int, dict[str, Any]]] = {}
+        for path in sorted(self.eval.glob("*/version-*.json")):
+            scores = json.loads(path.read_bytes())
+            evaluations.setdefault(scores.pop("set"), {})[scores.pop("version")] = scores
+        return evaluations
+
+    @property
+    def has_steps(self) -> bool:
+        return any(self.experience.glob("step-*"))
+
+    def check_usable(self) -> None:
+        """Before anything is loaded."""
+        if _RAY_COPY in f"{self.root.resolve()}/":
+            raise OffbeatError(
+                f"run.dir: {self.root} is inside Ray's temporary copy of the working directory, which Ray deletes. "
+                "Set run.dir to an absolute path on lasting storage."
+            )
+        existing = next(path for path in (self.root, *self.root.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise OffbeatError(f"run.dir: {existing} is not a folder that can be written. Set another run.dir.")
+        if not self.identity.exists() and any(self.root.glob("[!.]*")):
+            raise OffbeatError(f"run.dir: {self.root} holds files, but no run. Set run.dir to a new or empty folder.")
+
+    def check_same(self, prepared: Prepared) -> None:
+        """A folder whose run never made a step holds nothing that a different one could spoil."""
+        if self.has_steps and (changed := self._differences(prepared)):
+            raise OffbeatError(
+                f"run.dir: {self.root} holds another run: {' and '.join(changed)} changed. "
+                "Undo that to resume it, or set run.dir to a new folder."
+            )
+
+    @contextlib.contextmanager
+    def owned(self) -> Iterator[None]:
+        """The system releases the lock however this process ends."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OffbeatError(
+                    f"run.dir: another process is training in {self.root}. Stop it, or set run.dir to a new folder."
+                ) from None
+            except OSError:
+                pass  # a file system with no locks; the store's lease still keeps a second writer out
+            yield
+
+    def begin(self, prepared: Prepared) -> str:
+        """Create the run, or take it up again. Returns its id."""
+        self.check_same(prepared)
+        if self.identity.exists() and self._differences(prepared):
+            self._set_aside()
+        if not self.identity.exists():
+            self.write_identity(prepared)
+        text = to_yaml(prepared.recipe).encode()
+        if not self.recipe.exists() or self.recipe.read_bytes() != text:
+            write_once(self.recipe, text, replace=True)
+        return str((self.read_identity() or {})["id"])
+
+    def write_identity(self, prepared: Prepared, forked_from: dict[str, Any] | None = None) -> None:
+        model = prepared.model
+        identity = {
+            "format_version": FORMAT_VERSION,
+            "id": uuid.uuid4().hex,
+            "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "offbeat": installed_version("offbeat"),
+            "forked_from": forked_from,
+            "model": {"name": model.config.name, "revision": model.config.revision, "fingerprint": model.fingerprint},
+            "sources": [
+                {
+                    "name": dataset.name,
+                    "digest": dataset.digest,
+                    "weight": dataset.weight,
+                    "rows": len(dataset),
+                    "skipped": sorted(set(range(len(dataset))) - set(source.prompt_ids.tolist())),
+                }
+                for dataset, source in zip(prepared.datasets, prepared.order.sources, strict=True)
+            ],
+            "fixed": _fixed(prepared),
+        }
+        write_once(self.identity, json.dumps(identity, indent=1).encode() + b"\n")
+
+    def finished_at(self, prepared: Prepared) -> int | None:
+        """The last version, if the recipe asks for nothing more."""
+        marker = self._marker()
+        if (
+            marker is None
+            or self._differences(prepared)
+            or (self.experience / f"step-{marker['version']:06d}.parquet").exists()
+        ):
+            return None
+        out_of_prompts = marker["epochs"] is not None and marker["epochs"] >= (prepared.order.epochs or float("inf"))
+        return marker["version"] if marker["version"] >= prepared.steps or out_of_prompts else None
+
+    def export_path(self, version: int) -> Path:
+        return self.root / f".model-{version:06d}"
+
+    def place_model(self, version: int, exhausted_epochs: int | None) -> None:
+        """Make the export of `version` the run's `model/`. That of an earlier finish is kept beside it."""
+        exported, marker = self.export_path(version), {"version": version, "epochs": exhausted_epochs}
+        write_once(exported / _MARKER, json.dumps(marker).encode() + b"\n", replace=True)
+        if self.model.exists():
+            self.model.rename(_free(self.root, f"model-{(self._marker() or {}).get('version', 0):06d}"))
+        exported.rename(self.model)
+
+    def _marker(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return dict(json.loads((self.model / _MARKER).read_bytes()))
+        return None
+
+    def _differences(self, prepared: Prepared) -> list[str]:
+        was, now = (self.read_identity() or {}).get("fixed", {}), json.loads(json.dumps(_fixed(prepared)))
+        changed = [key for key in {**was, **now} if was.get(key) != now.get(key)]
+        # Rows, prompts and rewards are listed by source, so other data would name them all again.
+        return ["data.train"] if "data.train" in changed and "model" not in changed else changed
+
+    def _set_aside(self) -> None:
+        aside = _free(self.root, ".abandoned")
+        aside.mkdir()
+        for path in sorted(self.root.glob("[!.]*"), key=lambda path: path == self.identity):
+            if path in vars(self).values():
+                path.rename(aside / path.name)
+
+
+def _free(folder: Path, name: str) -> Path:
+    names = (folder / (f"{name}.{count}" if count else name) for count in itertools.count())
+    return next(path for path in names if not path.exists())
+
+
+def _fixed(prepared: Prepared) -> dict[str, Any]:
+    """Keys are what a message calls each thing. Evaluation sets may come and go."""
+    recipe, task = prepared.recipe, prepared.task
+    training = replace(task, terms={each.name: task.terms[each.name] for each in prepared.datasets})
+    built_in = {
+        source: [type(term.reward).__name__.lower() for term in terms if not isinstance(term.reward, UserReward)]
+        for source, terms in training.terms.items()
+    }
+    usable = [xxhash.xxh64_hexdigest(source.prompt_ids.astype("<i8").tobytes()) for source in prepared.order.sources]
+    return {
+        "model": prepared.model.fingerprint,
+        "model.lora": asdict(recipe.model.lora) if recipe.model.lora.rank else None,
+        "weight_sync.dtype": recipe.weight_sync.dtype,
+        "learner.optimizer": recipe.learner.optimizer,
+        "run.seed": recipe.run.seed,
+        "data.shuffle": recipe.data.shuffle,
+        "data.train": [[each.name, each.digest, each.weight] for each in prepared.datasets],
+        "the rows within the prompt limit": usable,
+        "reward": built_in,
+        **{f"the file of {label}": digest for label, digest in training.files().items()},
+    }

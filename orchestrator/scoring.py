@@ -1,0 +1,61 @@
+"""`offbeat score`: the recipe's reward on written completions, as training would call it, with no model and no Ray."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from envs.data import Dataset, load_source, load_sources
+from envs.protocol import Row, Score, TaskError
+from envs.worker import score_rows
+from orchestrator.errors import OffbeatError, plain_errors
+from orchestrator.preparation import build_task
+from orchestrator.recipe import RecipeLike, load_recipe
+from orchestrator.schema import Recipe
+
+
+def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
+    """The recipe's reward on each row's `completion`. With a mixture, a `source` column chooses whose reward."""
+    with plain_errors():
+        loaded = load_recipe(recipe, overrides)
+        rows = _completions(loaded, os.path.abspath(file))
+        rewards = _source_rewards(loaded)
+        own = [row.columns.get("source") for row in rows]
+        sources = [name if isinstance(name, str) and name in rewards else next(iter(rewards)) for name in own]
+        scores: dict[int, Score] = {}
+        for source in dict.fromkeys(sources):
+            rows.reward = rewards[source]
+            task = build_task(loaded, [rows])
+            indices = [index for index, name in enumerate(sources) if name == source]
+            pairs = (_attempt(rows[index], rows.place(index)) for index in indices)
+            scores |= dict(zip(indices, score_rows(task, rows.name, pairs), strict=True))
+    return ({"row": index, **vars(scores[index])} for index in sorted(scores))
+
+
+def _completions(recipe: Recipe, path: str) -> Dataset:
+    """A file of completions need have no prompts."""
+    data = replace(recipe.data, prompt_key="completion", system_prompt=None, prompt_template=None)
+    try:
+        return load_source(Path(path).name, path, recipe.data)
+    except TaskError as error:
+        try:
+            return load_source(Path(path).name, path, data)
+        except TaskError:
+            raise error from None
+
+
+def _source_rewards(recipe: Recipe) -> dict[str, Any]:
+    specs = recipe.data.train if isinstance(recipe.data.train, list) else [recipe.data.train]
+    if all(isinstance(spec, str) and not spec.startswith("reasoning-gym:") for spec in specs):
+        return {"": None}  # all share `reward`, so the training data need not be read
+    return {dataset.name: dataset.reward for dataset in load_sources(recipe.data)}
+
+
+def _attempt(row: Row, place: str) -> tuple[Row, str]:
+    found = [value for key, value in row.columns.items() if key.strip().lower() == "completion"]
+    if not found or isinstance(found[0], dict | list) or found[0] is None:
+        raise OffbeatError(f"{place}: no text in a `completion` column (found: {', '.join(row.columns)}). Add it.")
+    return row, str(found[0])

@@ -1,0 +1,59 @@
+"""What a person sees: a progress bar on a terminal, and plain lines anywhere else. Text is never read as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A model's or a file's text must not be able to drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class Terminal:
+    def __init__(self, stderr: bool = False) -> None:
+        self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._progress: Progress | None = None
+        self._steps = 0
+
+    def say(self, text: str) -> None:
+        self._console.print(printable(text))
+
+    @contextlib.contextmanager
+    def progress(self, done: int, steps: int) -> Iterator[None]:
+        self._steps = steps
+        if not self._console.is_terminal:
+            yield
+            return
+        figures = TextColumn("{task.description}", markup=False)
+        columns = MofNCompleteColumn(), BarColumn(bar_width=None), TimeElapsedColumn(), figures
+        with Progress(*columns, console=self._console, refresh_per_second=2) as self._progress:
+            self._progress.add_task("starting", total=steps, completed=done)
+            try:
+                yield
+            finally:
+                self._progress = None
+
+    def step(self, metrics: dict[str, float]) -> None:
+        figures = [f"reward {metrics['reward']:.2f}", f"lag {metrics.get('lag/mean', 0):.1f}"]
+        if "tokens_per_second" in metrics:
+            figures.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
+        if "sync/bytes" in metrics:
+            figures.append(f"sync {_size(metrics['sync/bytes'])}")
+        done = int(metrics["step"]) + 1
+        if self._progress:
+            self._progress.update(self._progress.task_ids[0], completed=done, description="  ".join(figures))
+        else:
+            self.say(f"step {done}/{self._steps}  {'  '.join(figures)}  {metrics.get('time/step', 0):.1f} s")
+
+
+def _size(count: float) -> str:
+    unit, scale = next((each for each in (("GB", 1e9), ("MB", 1e6)) if count >= each[1]), ("kB", 1e3))
+    return f"{count / scale:.1f} {unit}"

@@ -1,0 +1,71 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases. If one fails, training goes on without it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from orchestrator.schema import MonitorSection
+
+
+class _Tracker(Protocol):
+    def log(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder / "tensorboard"))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    def __init__(self, project: str, folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
+        import wandb
+
+        self._run = wandb.init(project=project, name=folder.name, id=run_id, dir=folder, config=recipe, resume="allow")
+        self._run.define_metric("*", step_metric="step")  # an evaluation may arrive after later steps
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Trackers:
+    def __init__(
+        self, config: MonitorSection, folder: Path, run_id: str, recipe: dict[str, Any], say: Callable[[str], None]
+    ) -> None:
+        self._say = say
+        self._trackers: dict[str, _Tracker] = {}
+        if config.tensorboard:
+            self._try("tensorboard", lambda: self._trackers.update(tensorboard=_TensorBoard(folder)))
+        if project := config.wandb:
+            self._try("wandb", lambda: self._trackers.update(wandb=_Wandb(project, folder, run_id, recipe)))
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for name, tracker in list(self._trackers.items()):
+            self._try(name, tracker.log, step, metrics)
+
+    def close(self) -> None:
+        for name, tracker in list(self._trackers.items()):
+            self._try(name, tracker.close)
+
+    def _try(self, name: str, job: Callable[..., None], *args: Any) -> None:
+        try:
+            job(*args)
+        except Exception as error:
+            self._trackers.pop(name, None)
+            self._say(f"monitor.{name} failed and is off from here: {error} metrics.jsonl still has every figure.")
