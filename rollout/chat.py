@@ -46,8 +46,12 @@ class Chat:
                 f"{model.name}: its tokenizer or settings do not load ({error}). Check the model's files."
             ) from error
         inner = outer.get("text_config") or {}
-        self.has_template = bool(self.tokenizer.chat_template or self._template_kwargs.get("chat_template"))
+        template = str(self._template_kwargs.get("chat_template") or self.tokenizer.chat_template or "")
+        self.has_template = bool(template)
+        self._thinking = next((markers for markers in MARKERS if markers[0] in template), None)
+        self._reads_reasoning = "reasoning_content" in template
         self._shows_tools = False
+        self._shown_roles: set[str] = set()
 
         declared = [self.tokenizer.eos_token_id, *(each.get("eos_token_id") for each in (outer, inner, generation))]
         self.stop_ids = frozenset(
@@ -141,8 +145,16 @@ class Chat:
                 "Use an instruct model, set model.template_kwargs.chat_template, or give plain-text prompts "
                 "(see data.prompt_template)."
             )
-        messages = as_messages(prompt)
+        messages = [self._as_history(message) for message in as_messages(prompt)]
         text = self._apply(messages, tools or None)
+        last = messages[-1]
+        if last.get("role") not in self._shown_roles and isinstance(last.get("content"), str):
+            if STAND_IN not in self._apply([*messages[:-1], {**last, "content": STAND_IN}], tools or None):
+                raise TemplateError(
+                    f"The chat template of {self._name} leaves out the text of a `{last.get('role')}` message, so the "
+                    "policy would never see it. Use another role, or set model.template_kwargs.chat_template."
+                )
+            self._shown_roles.add(last.get("role", ""))
         if tools and not self._shows_tools:
             if text == self._apply(messages, None):
                 raise TemplateError(
@@ -151,6 +163,19 @@ class Chat:
                 )
             self._shows_tools = True
         return text
+
+    def _as_history(self, message: Message) -> Message:
+        """A past reply, with its thinking where the template looks for it. Tool calls stay as they were sampled."""
+        text = message.get("content")
+        if not self._thinking or message.get("role") != "assistant" or not isinstance(text, str):
+            return message
+        opener, closer = self._thinking
+        if closer not in text or message.get("reasoning_content"):
+            return message
+        if self._reads_reasoning:
+            reasoning, final = split_thinking(text)
+            return {**message, "content": final, "reasoning_content": reasoning}
+        return message if opener in text else {**message, "content": f"{opener}\n{text}"}  # the prompt opened it
 
     def _apply(self, messages: list[Message], tools: Tools) -> str:
         try:

@@ -109,6 +109,26 @@ def test_history_counts_as_rewritten_only_when_something_is_erased():
     assert chat.extension([user("a"), assistant("b")], [user("c")], EOS) == ids("<user>c<eos><assistant>")
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}",
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}",
+    ],
+)
+def test_thinking_that_the_prompt_opened_goes_back_where_the_template_keeps_it(content):
+    chat = tiny_chat(TEMPLATE.replace("{{ m.content }}", content) + "<think>")
+    messages = [user("a"), assistant("x</think>b")]
+    assert chat.extension(messages, [user("c")], EOS) == ids("<user>c<eos><assistant><think>")
+    assert "<assistant><think>x</think>b<eos>" in chat.decode(chat.render([*messages, user("c")])).replace("\n", "")
+
+
+def test_a_template_that_drops_an_observation_is_refused():
+    chat = tiny_chat(TEMPLATE.replace("in messages", "in messages if m.role != 'tool'"))
+    with pytest.raises(RolloutError, match="leaves out the text of a `tool` message"):
+        chat.extension([user("a"), assistant("b")], [{"role": "tool", "content": "4"}], EOS)
+
+
 def test_a_real_template_extended_turn_by_turn_equals_it_rendered_whole():
     chat = Chat(ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"), RolloutConfig())
     messages = [user("What is 2 + 2?")]

@@ -34,6 +34,7 @@ from tests.tiny import EOS, TEMPLATE, plain_logprobs, tiny_model, tiny_tokenizer
 from weight_sync.config import ModelConfig, WeightSyncConfig
 
 PROMPT = "<user>hi<eos><assistant>"
+SHORTENING = TEMPLATE.replace("m.content", "m.content[:2] if m.role == 'assistant' else m.content")
 OK = "<user>ok<eos><assistant>"
 
 
@@ -297,7 +298,7 @@ def test_members_differ_across_workers_and_epochs_and_repeat_on_a_rerun(model_fo
     assert len(set(replies[:16])) == 16 and replies[16:] == replies[:8]
 
 
-@pytest.mark.parametrize(("template", "segments"), [(TEMPLATE, 1), (TEMPLATE.replace("m.content", "m.content[:2]"), 3)])
+@pytest.mark.parametrize(("template", "segments"), [(TEMPLATE, 1), (SHORTENING, 3)])
 def test_the_ratio_is_one_on_every_turn(tmp_path, template, segments):
     import torch
     from transformers import AutoModelForCausalLM
