@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from envs.data import absolute
 from envs.rewards.spec import absolute_code
 from envs.task import absolute_env, absolute_reward
-from orchestrator.errors import OffbeatError
+from orchestrator.errors import OffbeatError, plain_errors
 from orchestrator.schema import PRESETS, Recipe
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ _TRUNCATIONS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penal
 _OVERRIDES = "the command line"
 
 
+@plain_errors()
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     if isinstance(recipe, Mapping):
         tree, place, base, name = copy.deepcopy(dict(recipe)), "the recipe", Path.cwd(), "recipe"

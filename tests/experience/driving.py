@@ -1,0 +1,67 @@
+"""Driving a store by hand, in place of workers and a controller."""
+
+import numpy as np
+
+from experience.config import GroupConfig
+from experience.messages import Progress, Report, Sampling, Span
+from experience.prompts import PromptOrder, Source
+from experience.records import Episode, Group, Outcome, Prompt, Segment, Turn
+from experience.store import Store
+
+
+def order(prompts=100, epochs=None, shuffle=False):
+    return PromptOrder([Source("train", np.arange(prompts))], epochs=epochs, shuffle=shuffle)
+
+
+def open_store(steps=100, prompts=100, epochs=None, workers=("w",), capacity=1000, resume=None, **config):
+    config = {"group_size": 2, **config}
+    store = Store(GroupConfig(**config), order(prompts, epochs), Sampling(), steps, **(resume or {}))
+    for name in workers:
+        store.join(name, capacity)
+        store.report(name, Report(store.head))
+    store.admitting = True
+    store.dispatch()
+    return store
+
+
+def span(*versions, segment=0, token=7):
+    count = len(versions)
+    return Span(
+        segment, np.full(count, token, np.int32), np.full(count, -0.5, np.float32), np.array(versions, np.int32)
+    )
+
+
+def finish(store, assignment, worker="w", rewards=(0.0, 1.0), version=None):
+    """Sample one more token for each of the assignment's episodes, and end them."""
+    version = store.crew.workers[worker].version if version is None else version
+    progress = []
+    for episode in assignment.episodes:
+        reward = rewards[episode.member % len(rewards)]
+        outcome = Outcome("stop", reward, info={} if reward is not None else {"error": "reward.py, line 2: boom."})
+        tokens = span(version) if episode.spans else span(-1, version)
+        progress.append(Progress(assignment.group_id, episode.member, [tokens], outcome=outcome))
+    store.report(worker, Report(version, progress))
+
+
+def close_step(store, step):
+    """Commit, publish, and let every worker update. Returns what the commit held."""
+    groups = store.closing(step)
+    store.committed(step, groups)
+    store.announce(step + 1)
+    for name in store.crew.workers:
+        store.report(name, Report(step + 1))
+    return groups
+
+
+def group_of(rewards, lengths=None, group_id=0, reasons=None, turns=None):
+    """Two prompt tokens and then the sampled ones, with nothing in the loss yet."""
+    episodes = []
+    for member, reward in enumerate(rewards):
+        length = lengths[member] if lengths else 3
+        raw = span(-1, -1, *[0] * length)
+        segment = Segment(
+            raw.tokens, raw.logprobs, raw.versions, np.zeros(length + 2, bool), np.zeros(length + 2, np.float32)
+        )
+        own = [Turn(*turn) for turn in turns[member]] if turns else [Turn(length, reward or 0.0)]
+        episodes.append(Episode(member, [segment], Outcome(reasons[member] if reasons else "stop", reward, turns=own)))
+    return Group(group_id, Prompt("train", 0, group_id), 0, 1.0, episodes)

@@ -1,0 +1,121 @@
+import pytest
+
+from offbeat import OffbeatError
+from orchestrator.recipe import BUILT_IN, load_recipe, to_yaml
+
+MINIMAL = "model: {name: a/b}\ndata: {train: train.jsonl}\nreward: math\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    (tmp_path / "project").mkdir()
+    monkeypatch.chdir(tmp_path)
+
+    def load(text="", *overrides):
+        (tmp_path / "project/first.yaml").write_text(text if "model:" in text else MINIMAL + text)
+        return load_recipe("project/first.yaml", overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        (
+            "algorithm: {max_stalenes: 0}",
+            [],
+            r"first.yaml: unknown key algorithm.max_stalenes.*algorithm.max_staleness\?",
+        ),
+        ("", ["algorithm.max_stalenes=0"], r"command line: unknown key.*algorithm.max_staleness\?"),
+        ("max_staleness: 0", [], r"Did you mean algorithm.max_staleness\?"),
+        ("learner: {learning_rate: 1e-6}", [], r"Did you mean learner.lr\?"),
+        ("lerner: {lr: 1}", [], r"Did you mean learner\?"),
+        ("learner: {lr: fast}", [], "first.yaml: learner.lr has a wrong value.*fast"),
+        ("", ["run.steps=1.5"], "command line: run.steps has a wrong value"),
+        ("", ["learner.lr=null"], "learner.lr has a wrong value"),
+        ("", ["learner.lr=.nan"], "learner.lr is nan"),
+        ("", ["learner.lr=[1]"], "learner.lr has a wrong value"),
+        ("", ["rollout.stop=END"], "rollout.stop has a wrong value"),
+        ("", ["rollout.engine_options=[1]"], "rollout.engine_options has a wrong value"),
+        ("", ["rollout.engine=sglang"], "rollout.engine has a wrong value.*vllm"),
+        ("", ["rollout.top_p=0.9"], "temperature alone"),
+        ("", ["algorithm.name=ppo2"], "algorithm.name has a wrong value.*grpo"),
+        ("", ["algorithm.groups_per_step=0"], "algorithm.groups_per_step is 0"),
+        ("", ["rollout.workers={min: 3, max: 2}"], "rollout.workers is"),
+        ("", ["learner.workers=two"], "learner.workers is 'two'"),
+        ("", ["run.keep_checkpoints=1"], "run.keep_checkpoints is 1"),
+        ("", ["eval.sets={../x: a.jsonl}"], "will name a folder"),
+        ("", ["run.steps"], "key=value"),
+        ("", ["data.train.weight=2"], "data.train has no such part"),
+        ("learner: 3", [], "learner is 3. Give a mapping"),
+        ("", ["learner=3"], "learner is 3. Give a mapping"),
+        ("run: {steps: 1, steps: 2}", [], "line 4: .*`steps` is given twice"),
+        ("run: {steps: [}", [], "line 4: not valid YAML"),
+        ("", ["data.system_prompt=Pay ${price}"], r"write `\\\$\{`"),
+        ("model: {name: a/b}", [], "data.train is missing"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(load, text, overrides, message):
+    with pytest.raises(OffbeatError, match=message):
+        load(text, *overrides)
+
+
+def test_exponents_without_a_dot_are_numbers_also_in_free_form_options(load):
+    recipe = load("learner: {lr: 1e-6, optimizer_options: {eps: 1e-8}}", "algorithm.kl=1e-3")
+    assert (recipe.learner.lr, recipe.learner.optimizer_options, recipe.algorithm.kl) == (1e-6, {"eps": 1e-8}, 1e-3)
+
+
+def test_paths_in_the_file_are_relative_to_it_and_the_rest_to_the_current_folder(load, tmp_path):
+    (tmp_path / "project/base").mkdir()
+    text = "model: base\ndata: [a.jsonl, {path: b.csv, reward: r.py:f}]\nreward: math\neval: {sets: {x: x.jsonl}}"
+    recipe = load(text, "eval.sets.y=y.jsonl", "data.train[1].weight=2", "reward=mine.py:score")
+    project = tmp_path / "project"
+    assert recipe.model.name == f"{project}/base"
+    assert recipe.data.train == [
+        f"{project}/a.jsonl",
+        {"path": f"{project}/b.csv", "reward": f"{project}/r.py:f", "weight": 2},
+    ]
+    assert recipe.eval.sets == {"x": f"{project}/x.jsonl", "y": f"{tmp_path}/y.jsonl"}
+    assert (recipe.reward, recipe.run.dir) == (f"{tmp_path}/mine.py:score", f"{tmp_path}/runs/first")
+
+
+def test_a_preset_only_sets_keys_and_the_recipes_own_win(load):
+    dapo = load("algorithm: {name: dapo, clip_low: 0.1}", "algorithm.length_penalty=0").algorithm
+    assert (dapo.clip_low, dapo.clip_high, dapo.filter_equal, dapo.length_penalty) == (0.1, 0.28, True, 0)
+    dr_grpo = load("", "algorithm.name=dr_grpo").algorithm
+    assert (dr_grpo.advantage, dr_grpo.normaliser, dr_grpo.correction) == ("centred", "constant", "tis")
+
+
+def test_the_resolved_recipe_loads_as_itself(load, tmp_path):
+    overrides = [
+        "run.seed=3",
+        r"data.prompt_template=Cost: \${price} {prompt}",
+        "algorithm.group_size_schedule={5: 16}",
+    ]
+    recipe = load(
+        "run: {seed: 1, dir: 'runs/seed${run.seed}'}\nrollout: {stop: ['007', 'no', '1e5']}", *overrides
+    )
+    assert (recipe.run.dir, recipe.data.prompt_template) == (f"{tmp_path}/runs/seed3", "Cost: ${price} {prompt}")
+    (tmp_path / "resolved.yaml").write_text(to_yaml(recipe))
+    assert load_recipe(tmp_path / "resolved.yaml") == recipe
+
+
+def test_built_in_recipes_are_found_by_name():
+    for path in BUILT_IN.glob("*.yaml"):
+        assert load_recipe(path.stem).run.dir.endswith(f"runs/{path.stem}")
+    with pytest.raises(OffbeatError, match=r"no such recipe file.*quickstart"):
+        load_recipe("quikstart")
+
+
+def test_the_quickstart_holds_its_questions_out():
+    from recipes import arithmetic
+
+    def problems(rows):
+        return {(frozenset(row["prompt"][:-1].split()[2::2]), row["answer"]) for row in rows}
+
+    assert len(arithmetic.held_out()) == 128
+    assert not problems(arithmetic.held_out()) & problems(arithmetic.train())
+    scores = [
+        arithmetic.correct(*case) for case in [("12-5=7", "7", "stop"), ("7", "7", "length"), ("-7", "7", "stop")]
+    ]
+    assert scores == [1, 0, 0]
