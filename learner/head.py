@@ -44,14 +44,6 @@ class Squash:
         return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / temperature)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, with no temporary of that size where the types allow."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
-
-
 class ChunkedHead(torch.autograd.Function):
     """Takes hidden [distributions, width], temperatures [distributions, 1], and drawn_from and targets [targets].
 
@@ -122,8 +114,10 @@ class ChunkedHead(torch.autograd.Function):
                 by_bias += by_logit.sum(0)
             by_logit = by_logit.to(weight.dtype)
             torch.mm(by_logit, weight, out=by_hidden[span])
-            if ctx.needs_input_grad[1]:
-                add_product(by_weight, by_logit.T, hidden[span])
+            if ctx.needs_input_grad[1] and weight.dtype == torch.float32:
+                by_weight.addmm_(by_logit.T, hidden[span])
+            elif ctx.needs_input_grad[1]:
+                by_weight.add_(by_logit.T @ hidden[span])
             del logprobs, by_logit, factor, bend
         return by_hidden, by_weight if fresh else None, by_bias, None, None, None, None
 

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from experience.records import Group
 from learner.config import LearnerError, Settings
 from learner.gradient import Batch, Gradient, Sample
+from learner.in_place import accumulate_in_place
 from learner.objectives import Loss, Objective
 from learner.optimizer import Optimizer, assign, hidden_matrices
 from learner.policy import Policy
@@ -62,7 +63,7 @@ class Learner:
         parameters = {name: module.get_parameter(name) for name in names}
         self.optimizer = Optimizer(parameters, self.weights.tensors, matrices, self._published, ranks)
         if world == 1 and not ranks.gpu:
-            _accumulate_in_place(module)
+            accumulate_in_place(module)
         self._files = StateFiles(self.optimizer, settings.learner.timeout)
         self._reference: Policy | None = None
 
@@ -206,9 +207,3 @@ def _host_copy(whole: dict[str, nn.Parameter], sync: WeightSyncConfig, ranks: Ra
     shapes = {name: tuple(tensor.shape) for name, tensor in whole.items()}
     starts = {name: ranks.rows(shape).start * math.prod(shape[1:]) for name, shape in shapes.items()}
     return HostCopy(own, sync, starts=starts, shapes=shapes)
-
-
-def _accumulate_in_place(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Embedding):
-            module.sparse = True

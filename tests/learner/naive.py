@@ -41,7 +41,7 @@ def segment(model, tokens, mask, advantage, temperature=1.0, noise=0.0):
     with torch.no_grad():
         logprobs = (plain_logprobs(model, tokens, temperature).cpu().numpy() + noise) * mask
     versions = np.where(mask, 0, -1).astype(np.int32)
-    advantages = (mask * advantage).astype(np.float32)
+    advantages = np.where(mask, advantage, 0).astype(np.float32)
     return Segment(np.array(tokens, np.int32), logprobs.astype(np.float32), versions, mask, advantages)
 
 

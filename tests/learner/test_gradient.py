@@ -1,6 +1,5 @@
 """A step's gradient is that of one plain forward a row, however it was computed."""
 
-import copy
 import math
 
 import numpy as np
@@ -202,7 +201,7 @@ def test_mixed_precision_sums_gradients_in_fp32(model_folder, monkeypatch):
     [("tokens", 1, 5000, "vocabulary"), ("tokens", 1, -1, "vocabulary"), ("loss_mask", 0, True, "first token")],
 )
 def test_a_row_that_cannot_be_trained_is_refused_by_name(model_folder, field, index, value, message):
-    groups = copy.deepcopy(make_groups(model_of(model_folder()), 1))
+    groups = make_groups(model_of(model_folder()), 1)
     getattr(groups[0].episodes[3].segments[0], field)[index] = value
     with pytest.raises(LearnerError, match=f"group 0, member 3.*{message}"):
         run_step(learner_of(model_folder()), groups)

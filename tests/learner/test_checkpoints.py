@@ -1,0 +1,62 @@
+import pytest
+
+from learner.checkpoints import Checkpoints
+from learner.config import LearnerError
+
+
+def save(store, version, publish=True):
+    folder = store.staging(version)
+    (folder / "state").write_bytes(b"0123456789")
+    (folder / ".metadata").write_bytes(b"index")
+    if publish:
+        store.publish(version)
+
+
+DAMAGE = {
+    "state has 5 bytes, not 10": lambda folder: (folder / "state").write_bytes(b"01234"),
+    "state does not match its checksum": lambda folder: (folder / "state").write_bytes(b"0123456780"),
+    ".metadata is missing": lambda folder: (folder / ".metadata").unlink(),
+    "manifest.json is missing": lambda folder: (folder / "manifest.json").unlink(),
+    "manifest.json is not a manifest": lambda folder: (folder / "manifest.json").write_text("[1"),
+}
+
+
+@pytest.mark.parametrize("reason", DAMAGE)
+def test_a_damaged_checkpoint_is_passed_over_not_counted_as_kept_and_replaceable(tmp_path, reason):
+    store = Checkpoints(tmp_path)
+    for version in (9, 10):
+        save(store, version)
+    DAMAGE[reason](store.path(10))
+    assert store.newest_whole(10) == (9, [f"{store.path(10)} was passed over: {reason}"])
+    store.prune(1)
+    assert store.versions() == [9, 10]
+    save(store, 10)
+    store.prune(1)
+    assert store.newest_whole(10) == (10, []) and list(tmp_path.iterdir()) == [store.path(10)]
+
+
+def test_an_unfinished_save_is_invisible_prunes_nothing_and_is_cleared_by_the_next(tmp_path):
+    store = Checkpoints(tmp_path)
+    save(store, 9)
+    save(store, 10, publish=False)
+    store.prune(1)
+    assert store.versions() == [9] and store.newest_whole(10) == (9, [])
+    save(store, 11)
+    assert sorted(tmp_path.iterdir()) == [store.path(9), store.path(11)]
+
+
+def test_the_newest_are_kept_and_later_ones_are_not_offered(tmp_path):
+    store = Checkpoints(tmp_path / "not yet")
+    assert store.newest_whole(5) == (None, [])
+    for version in (2, 10, 1_000_000):
+        save(store, version)
+    assert store.newest_whole(9) == (2, [])
+    store.prune(2)
+    assert store.versions() == [10, 1_000_000] and store.newest_whole(9) == (None, [])
+
+
+def test_an_empty_save_is_not_published(tmp_path):
+    store = Checkpoints(tmp_path)
+    store.staging(1)
+    with pytest.raises(LearnerError, match="is empty"):
+        store.publish(1)

@@ -1,0 +1,55 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from learner.attention import tree_inputs
+from learner.packing import LONG_ROW, Limits, Row, Tree, plan
+
+
+def row(tokens, temperature=1.0):
+    return Row(np.array([*tokens, 0], np.int32), np.array([len(tokens)]), temperature)
+
+
+ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8).map(row), min_size=1, max_size=30)
+
+
+@given(ROWS, st.booleans())
+def test_each_token_sees_exactly_its_own_prefix_and_each_prefix_is_there_once(rows, blocked):
+    [[rows]] = plan(rows, Limits(1000), 1)
+    tree = Tree.of(rows)
+    inputs = tree_inputs(tree, blocked, torch.float32, "cpu")
+    mask = inputs["attention_mask"][:, 0] == 0
+    keys = inputs.get("tree_keys", torch.arange(len(tree.tokens))[None])
+    seen = [keys[block][visible].numpy() for block in range(len(mask)) for visible in mask[block]][: len(tree.tokens)]
+    prefixes = [tuple(tree.tokens[nodes]) for nodes in seen]
+    assert sorted(prefixes) == sorted({tuple(r.inputs[: n + 1]) for r in rows for n in range(len(r.inputs))})
+    assert [prefixes[node] for node in tree.sources[tree.drawn_from]] == [tuple(r.inputs) for r in rows]
+    assert tree.positions.tolist() == [len(prefix) - 1 for prefix in prefixes]
+
+
+@given(ROWS, st.integers(1, 30), st.integers(0, 9), st.booleans(), st.integers(1, 4))
+def test_a_plan_holds_each_row_once_within_the_limits(rows, budget, reach, share, world):
+    rounds = plan(rows, Limits(budget, reach, share), world)
+    assert all(len(passes) == world and any(passes) for passes in rounds)
+    assert sorted(id(r) for passes in rounds for run in passes for r in run) == sorted(map(id, rows))
+    for run in (run for passes in rounds for run in passes if len(run) > 1):
+        tree = Tree.of(run, share)
+        assert len(tree.tokens) <= budget and tree.depth <= reach
+
+
+def test_ranks_get_even_shares_of_tokens_not_of_rows():
+    rows = [row([1] * 60), *(row([token] * 10) for token in range(2, 14))]
+    [passes] = plan(rows, Limits(1000), 3)
+    assert [len(Tree.of(run).tokens) for run in passes] == [60, 60, 60]
+
+
+def test_long_rows_go_alone_unless_they_are_mostly_shared():
+    apart = [row([0, *[token] * (LONG_ROW + 1)]) for token in (1, 2)]
+    alike = [row([*[0] * 2 * LONG_ROW, token]) for token in (1, 2)]
+    assert [len(plan(rows, Limits(10 * LONG_ROW), 1)) for rows in (apart, alike)] == [2, 1]
+
+
+def test_the_mask_grows_with_the_rows_not_with_their_square():
+    tree = Tree.of([row([0] * 10 + [token] * 20) for token in range(1, 200)])
+    assert tree_inputs(tree, True, torch.float32, "cpu")["attention_mask"].numel() < 2.1 * 30 * len(tree.tokens)
