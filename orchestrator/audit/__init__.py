@@ -1,0 +1,54 @@
+"""`offbeat audit`: check a run's promises from its files alone.
+
+It writes nothing and takes no lock, so the run may be finished, stopped or still going. It reads one file of the log at
+a time and walks the chain once. Damage to a file is a finding, never an error.
+"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from orchestrator.audit.episodes import Episodes
+from orchestrator.audit.findings import Audit, Check, Finding
+from orchestrator.audit.ledger import Accounts
+from orchestrator.audit.logprobs import Recomputation, Sample
+from orchestrator.audit.survey import Survey
+from orchestrator.audit.weights import check_checkpoints, check_versions, rebuild
+from orchestrator.errors import OffbeatError, plain_errors
+from orchestrator.run_folder import RunFolder
+
+__all__ = ["Audit", "Finding", "audit"]
+
+PROMISES = ("files", "ledger", "prompts", "staleness", "rows", "weights", "checkpoints", "logprobs")
+
+
+@plain_errors()
+def audit(run: str | os.PathLike[str], *, samples: int | None = 32, model: str | None = None) -> Audit:
+    """`samples` episodes have their log-probabilities recomputed: all, with 0 or None. `model` is the run's source
+    model, if it has moved."""
+    if samples is not None and samples < 0:
+        raise OffbeatError(f"samples is {samples}. Give a number of episodes, or 0 for all.")
+    checks = {promise: Check(promise) for promise in PROMISES}
+    survey = Survey(RunFolder(Path(run).expanduser().absolute()), checks["files"], checks["weights"])
+    source = survey.source_model(model)
+    accounts = Accounts(survey, checks["ledger"], checks["prompts"])
+    episodes = Episodes(checks["staleness"], checks["rows"])
+    sample = Sample(survey, samples or None)
+    for file in survey.log():
+        accounts.add(file)
+        sample.offer(file, episodes.add(file))
+    accounts.close()
+    episodes.close()
+    survey.close()
+    if not survey.whole_log:
+        for promise in ("ledger", "prompts", "staleness", "rows"):
+            checks[promise].skip("part of the log cannot be read")
+
+    check_versions(survey, checks["weights"])
+    check_checkpoints(survey, checks["checkpoints"])
+    recomputation = Recomputation(survey, sample, checks["logprobs"])
+    for version, module in rebuild(survey, source, recomputation.versions, checks["weights"]):
+        recomputation.under(version, module)
+    recomputation.close()
+    return Audit(survey.folder.root, survey.state, [check.finding() for check in checks.values()])
