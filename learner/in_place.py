@@ -1,4 +1,4 @@
-"""Weight gradients added straight into `.grad`, for a single process on a CPU.
+"""Weight gradients added straight into `.grad`, for a single process that computes in fp32.
 
 Autograd makes each weight's gradient in fresh memory and then adds it. That costs the same however few tokens a pass
 has, and a streaming learner's passes are small.

@@ -62,7 +62,7 @@ class Learner:
         self.policy.probe()
         parameters = {name: module.get_parameter(name) for name in names}
         self.optimizer = Optimizer(parameters, self.weights.tensors, matrices, self._published, ranks)
-        if world == 1 and not ranks.gpu:
+        if world == 1 and self._compute == torch.float32:
             accumulate_in_place(module)
         self._files = StateFiles(self.optimizer, settings.learner.timeout)
         self._reference: Policy | None = None
