@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from envs.environment import Step
+    from orchestrator.audit import audit
     from orchestrator.commands import Result, evaluate, export, train
     from orchestrator.errors import OffbeatError
     from orchestrator.run import Run
 
-__all__ = ["OffbeatError", "Result", "Run", "Step", "evaluate", "export", "train"]
+__all__ = ["OffbeatError", "Result", "Run", "Step", "audit", "evaluate", "export", "train"]
 
 _HOMES = {
     "OffbeatError": "orchestrator.errors",
     "Result": "orchestrator.commands",
     "Run": "orchestrator.run",
     "Step": "envs.environment",
+    "audit": "orchestrator.audit",
     "evaluate": "orchestrator.commands",
     "export": "orchestrator.commands",
     "train": "orchestrator.commands",

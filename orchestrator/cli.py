@@ -92,6 +92,33 @@ def export(
     print(f"Version {commands.export(run, out, version=version, merge=merge, model=model)} is in {out.absolute()}")
 
 
+@app.command()
+def audit(
+    run: RunArgument,
+    samples: Annotated[int, typer.Option(min=0, help="Episodes whose log-probabilities are recomputed; 0 is all.")] = 32,
+    model: ModelOption = None,
+) -> None:
+    """Check the promises from a run's files. Exits with 1 if one is broken."""
+    from orchestrator.audit import audit
+    from orchestrator.terminal import printable
+
+    result = audit(run, samples=samples, model=model)
+    print(printable(str(result)))
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def report(
+    run: RunArgument,
+    out: Annotated[Path | None, typer.Option(help="By default report.html in the run folder.")] = None,
+    model: ModelOption = None,
+) -> None:
+    """Write one self-contained HTML page about a finished or running run."""
+    from orchestrator.report import write_report
+
+    print(f"The report is in {write_report(run, out, model)}")
+
+
 def _print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields))
 

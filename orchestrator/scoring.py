@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from envs.data import Dataset, load_source, load_sources
-from envs.protocol import Row, Score, TaskError
+from envs.data import Dataset, load_sources
+from envs.data.readers import read_files
+from envs.data.shape import Shape, plain_name
+from envs.protocol import Row, Score
 from envs.worker import score_rows
 from orchestrator.errors import OffbeatError, plain_errors
 from orchestrator.preparation import build_task
 from orchestrator.recipe import RecipeLike, load_recipe
-from orchestrator.schema import Recipe
+from orchestrator.schema import Recipe, part
 
 
 def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -36,15 +37,15 @@ def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Itera
 
 
 def _completions(recipe: Recipe, path: str) -> Dataset:
-    """A file of completions need have no prompts."""
-    data = replace(recipe.data, prompt_key="completion", system_prompt=None, prompt_template=None)
-    try:
-        return load_source(Path(path).name, path, recipe.data)
-    except TaskError as error:
-        try:
-            return load_source(Path(path).name, path, data)
-        except TaskError:
-            raise error from None
+    """Rows are read as training's are. A file of completions need have no prompts, and then they are empty."""
+    records = list(read_files(path, {}, Shape(prompt_key="completion")))
+    if not records:
+        raise OffbeatError(f"{path}: holds no rows. Add some, each with a `completion`.")
+    shape = part(Shape, recipe.data)
+    columns = {plain_name(str(key)) for *_, row in records if isinstance(row, dict) for key in row}
+    if not columns & {name.partition(".")[0] for name in shape.prompt_columns()}:
+        shape = Shape(answer_key=shape.answer_key, prompt_template="")
+    return Dataset(Path(path).name, records, shape)
 
 
 def _source_rewards(recipe: Recipe) -> dict[str, Any]:
