@@ -1,0 +1,88 @@
+"""A run as one HTML page that needs no network.
+
+All that comes from the run is one JSON value, which the page's scripts only ever show as text. Each part is read as a
+stream and has a limit, so neither the page nor the memory used grows with the run; a part that is cut says so.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+import time
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from experience.files import write_once
+from orchestrator.errors import OffbeatError, plain_errors
+from orchestrator.report.curves import read_curves
+from orchestrator.report.episodes import read_episodes
+from orchestrator.report.sampling import shorten
+from orchestrator.report.timeline import read_timeline
+from orchestrator.report.tokens import find_decoder
+from orchestrator.run_folder import RunFolder
+
+_SIGNATURE = b"<!doctype html>\n<!-- offbeat report -->\n"  # how page.html begins
+_SCRIPTS = ("page.js", "curves.js", "timeline.js", "episodes.js")
+_RECIPE_CHARACTERS = 50_000
+
+
+def write_report(
+    run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, model: str | None = None
+) -> Path:
+    """Write the report of a finished or running run, by default to `run/report.html`. Returns the file.
+
+    `model` is the run's source model, if it has moved. It is needed for its tokenizer.
+    """
+    with plain_errors():
+        folder = RunFolder.open(run)
+        path = Path(os.path.realpath(Path(out).expanduser() if out else folder.root / "report.html"))
+        _holds_report(path, folder)  # refuse before the work
+        page = _page(_content(folder, model))
+        write_once(path, page.encode(), replace=_holds_report(path, folder))
+        return path
+
+
+def _holds_report(path: Path, folder: RunFolder) -> bool:
+    """Whether an earlier report is there. Raises if anything else is, or will be."""
+    if any(path.is_relative_to(own.resolve()) for own in vars(folder).values() if own != folder.root):
+        raise OffbeatError(f"{path} is among the run's own files. Give another file with --out.")
+    if not path.exists():
+        return False
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_SIGNATURE)) == _SIGNATURE:
+                return True
+    raise OffbeatError(f"{path} exists and is not an Offbeat report. Give another file with --out.")
+
+
+def _content(folder: RunFolder, model: str | None) -> dict[str, Any]:
+    recipe = folder.read_recipe()
+    return {
+        "name": folder.root.resolve().name,
+        "model": recipe.model.name,
+        "algorithm": recipe.algorithm.name,
+        "written": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        "recipe": shorten(folder.recipe.read_text(errors="replace"), _RECIPE_CHARACTERS),
+        "episodes": read_episodes(folder, find_decoder(folder, model)),
+        "curves": read_curves(folder, recipe.algorithm.max_staleness),
+        "timeline": read_timeline(folder),
+    }
+
+
+def _page(content: dict[str, Any]) -> str:
+    def asset(name: str) -> str:
+        return files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+    def digest(text: str) -> str:
+        return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+    style, script = asset("page.css"), "\n".join(map(asset, _SCRIPTS))
+    # With no `<` in it, nothing in the data can end its element.
+    data = json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+    return Template(asset("page.html")).substitute(
+        style=style, style_digest=digest(style), script=script, script_digest=digest(script), data=data
+    )

@@ -1,0 +1,112 @@
+// The groups that pass the filters, and the members of the chosen one.
+{
+  const { groups } = run.episodes;
+  const form = $("form");
+  const parts = new WeakMap(); // a token's element -> its items; several where a character is split over tokens
+  const items = (episode) => episode.segments.flatMap((segment) => [...segment.items, segment.text ?? ""]);
+  const versions = (episode) => new Set(items(episode).filter(Array.isArray).map((item) => item[1]));
+  const text = (episode) => items(episode).map((item) => (Array.isArray(item) ? item[0] : item)).join("") + episode.error;
+  const when = (group) => ("set" in group ? `eval v${group.version}` : group.step === null ? "dropped" : `step ${group.step}`);
+  const source = (group) => group.set ?? group.source;
+
+  function passes(episode) {
+    const { status, low, high, mixed, text: sought } = form.elements;
+    if (status.value && episode.status !== status.value) return false;
+    if ((low.value || high.value) && episode.reward === null) return false;
+    if (episode.reward < low.valueAsNumber || episode.reward > high.valueAsNumber) return false;
+    if (mixed.checked && versions(episode).size < 2) return false;
+    return !sought.value || text(episode).toLowerCase().includes(sought.value.toLowerCase());
+  }
+
+  function tokens(own) {
+    const nodes = [];
+    let [pending, previous] = [[], null];
+    own.forEach((item, index) => {
+      if (!Array.isArray(item)) {
+        previous = null;
+        return nodes.push(typeof item === "string" ? make("span.context", item) : make("div.gap", `${count(item, "token")} left out`));
+      }
+      pending.push(item);
+      if (!item[0] && Array.isArray(own[index + 1])) return;
+      const node = make(item.length > 3 ? "span.token" : "span.token.untrained", item[0]);
+      node.style.setProperty("--hue", (250 + item[1] * 137.5) % 360); // the golden angle keeps near versions apart
+      if (item[1] !== previous) node.dataset.label = `v${item[1]}`;
+      parts.set(node, pending);
+      [pending, previous] = [[], item[1]];
+      nodes.push(node);
+    });
+    return nodes;
+  }
+
+  function member(episode, skip) {
+    const { rewards, turns, turn_rewards: earned } = episode;
+    const repeats = rewards.length === 1 && rewards[0][1] === episode.reward;
+    const facts = make(
+      "div.facts",
+      make("b", episode.reward === null ? "no reward" : `reward ${number(episode.reward)}`),
+      `${count(episode.tokens, "token")} · ${episode.finish}`,
+      !["trained", "evaluated"].includes(episode.status) && make("div.bad", episode.status),
+      repeats ? [] : rewards.map(([name, value]) => make("div", make("bdi", name), ` ${number(value)}`)),
+      turns > 1 && make("div", `${count(turns, "turn")}: ${earned.map(number).join(", ")}${turns > earned.length ? ", …" : ""}`),
+    );
+    facts.title = `member ${episode.member}`;
+    const body = episode.segments.flatMap((segment) => [
+      episode.contexts > 1 && make("div.gap", `context ${segment.index + 1} of ${episode.contexts}`),
+      make("div.text", tokens(segment.items.slice(segment.index ? 0 : skip)), segment.text),
+    ]);
+    return make("article", facts, make("div", body, episode.error && make("div.text.bad", episode.error)));
+  }
+
+  function open(button, group, episodes) {
+    $("#groups [aria-current]")?.removeAttribute("aria-current");
+    button.setAttribute("aria-current", "true");
+    const [prompt] = episodes[0].segments[0].items;
+    const shared = typeof prompt === "string" && episodes.every((each) => each.segments[0].items[0] === prompt);
+    const about = [`group ${group.id}`, `prompt ${group.prompt}`, `${episodes.length} of ${count(group.size, "episode")}`];
+    if (group.reason) about.push(`dropped: ${group.reason}`);
+    $("#group").replaceChildren(
+      make("h3", `${when(group)} · `, make("bdi", source(group)), make("small", about.join(" · "))),
+      shared ? make("div.text.context", prompt) : "",
+      ...episodes.map((episode) => member(episode, shared ? 1 : 0)),
+    );
+    $("#group").scrollTop = 0;
+  }
+
+  function filter() {
+    const wanted = (name, value) => !form.elements[name].value || form.elements[name].value === value;
+    const found = groups
+      .filter((group) => wanted("step", when(group)) && wanted("source", source(group)))
+      .map((group) => [group, group.episodes.filter(passes)])
+      .filter(([, episodes]) => episodes.length);
+    const buttons = found.map(([group, episodes]) => {
+      const scores = group.episodes.map((each) => each.reward).filter((reward) => reward !== null);
+      const mean = scores.length ? scores.reduce((a, b) => a + b) / scores.length : null;
+      const button = make("button", make("span", when(group)), make("bdi.facts", `${source(group)} ${group.prompt}`), number(mean));
+      button.title = "The group's step, source, prompt and mean reward";
+      button.onclick = () => open(button, group, episodes);
+      return button;
+    });
+    $("output").value = `${count(found.reduce((sum, each) => sum + each[1].length, 0), "episode")} in ${count(found.length, "group")}`;
+    $("#groups").replaceChildren(...buttons);
+    $("#group").replaceChildren(make("p.empty", groups.length ? "No episode matches" : "No episode is settled yet"));
+    buttons[0]?.click();
+  }
+
+  const choices = {
+    step: groups.map(when),
+    source: groups.map(source),
+    status: groups.flatMap((group) => group.episodes.map((each) => each.status)),
+  };
+  for (const [name, values] of Object.entries(choices)) {
+    form.elements[name].append(new Option("all", ""), ...[...new Set(values)].map((value) => new Option(value, value)));
+  }
+  explain($("#group"), ({ target }) =>
+    parts.get(target)?.map(([, version, logprob, advantage]) => {
+      const loss = advantage === undefined ? "not in the loss" : `advantage ${number(advantage)}`;
+      return `version ${version} · log-probability ${number(logprob)} · ${loss}`;
+    }),
+  );
+  form.oninput = form.onchange = (event) => (event.target.matches("select") === (event.type === "change")) && filter();
+  form.onsubmit = (event) => event.preventDefault();
+  filter();
+}

@@ -1,0 +1,196 @@
+"""A sample of the settled groups, spread over the run, that fits a fixed number of bytes.
+
+A segment is shown as a list of items: a string is prompt or environment text, a number counts tokens that are left
+out, and [text, version, log-probability, advantage] is a sampled token. Outside the loss it has no advantage.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from experience.records import NOT_SAMPLED
+from orchestrator.report.sampling import figure, names_in, shorten, spread
+from orchestrator.report.tokens import BROKEN, Decoder, pieces
+from orchestrator.run_folder import RunFolder
+
+BYTES = 8_000_000  # of the page; the group that crosses it is the last
+STEPS = 100
+EVALUATIONS = 3  # of each set
+SETS = 12
+GROUPS = 32  # of a file
+MEMBERS = 32  # of a group
+SEGMENTS = 8  # of an episode, from its two ends
+TOKENS = 4096  # of an episode, from the two ends of each segment
+_NAMED = 20  # named rewards, and turn rewards, of an episode
+_TOKEN_BYTES, _EPISODE_BYTES = 24, 300  # what they take on the page, roughly
+_PER_TOKEN = ["tokens", "versions", "logprobs", "advantages", "loss_mask"]
+_FIELDS = ["step", "status", "reason", "source", "prompt_id", "reward", "rewards", "finish_reason", "turns", "info"]
+
+Layout = dict[int, dict[int, list[int]]]  # group -> member -> its rows, in segment order
+
+
+def read_episodes(folder: RunFolder, decode: Decoder | None) -> dict[str, Any]:
+    steps = names_in(folder.experience, "step-", ".parquet")
+    paths, files = _choose_files(folder, steps)
+    groups: list[dict[str, Any]] = []
+    left, whole, damaged = BYTES, len(paths) == files, []
+    for path in paths:
+        if left <= 0:
+            whole = False
+            break
+        try:
+            with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True) as file:
+                layout, total = _choose_groups(file, BYTES // len(paths))
+                for group in _groups(file, layout, decode):
+                    if path.parent != folder.experience:
+                        group["set"], group["version"] = path.parent.name, int(path.stem.removeprefix("version-"))
+                    groups.append(group)
+                    left, total = left - len(json.dumps(group, separators=(",", ":"))), total - 1
+                    if left <= 0:
+                        break
+                whole = whole and not total
+        except (OSError, ValueError, KeyError, pa.ArrowException):
+            damaged.append(str(path.relative_to(folder.root)))
+
+    notes = []
+    if not whole:
+        shown = len({group["step"] for group in groups} - {None})
+        notes.append(
+            f"A sample: {len(groups):,} groups, from {shown:,} of {len(steps):,} steps and from any evaluations. "
+            "Dropped and unscored episodes are picked on purpose. All episodes are in the run's Parquet files."
+        )
+    if damaged:
+        notes.append(f"These files cannot be read: {shorten(', '.join(damaged), 500)}.")
+    if groups and decode is None:
+        notes.append(
+            "No tokenizer was found, so this is the text that was logged, with no colours. "
+            "Give the run's source model with --model."
+        )
+    groups.sort(key=lambda group: ("set" in group, -group.get("version", group["logged"]), group["id"]))
+    return {"groups": groups, "notes": notes}
+
+
+def _choose_files(folder: RunFolder, steps: list[str]) -> tuple[list[Path], int]:
+    """Taken in turn from each kind, so that wherever the bytes run out, no kind is missing. Also how many there are."""
+    sets = [folder.eval / name for name in names_in(folder.eval)]
+    kinds = [(folder.experience, "step-", STEPS), (folder.experience, "dropped-", EVALUATIONS)]
+    kinds += [(path, "version-", EVALUATIONS) for path in sets[:SETS]]
+    chosen, total = [], len(sets[SETS:])
+    for parent, prefix, most in kinds:
+        names = steps if prefix == "step-" else names_in(parent, prefix, ".parquet")
+        chosen.append([parent / name for name in itertools.islice(spread(names), most)])
+        total += len(names)
+    return [path for each in itertools.zip_longest(*chosen) for path in each if path], total
+
+
+def _choose_groups(file: pq.ParquetFile, allowance: int) -> tuple[Layout, int]:
+    """A group of each status, and as many more as `allowance` bytes should hold. Also how many there are."""
+    layout: Layout = defaultdict(lambda: defaultdict(list))
+    by_status = {}
+    for index, row in enumerate(file.read(["group_id", "member", "status"], use_threads=False).to_pylist()):
+        layout[row["group_id"]][row["member"]].append(index)
+        by_status[row["status"]] = row["group_id"]
+    if not layout:
+        return {}, 0
+    column = [each.path.partition(".")[0] for each in file.schema].index("tokens")
+    tokens = sum(file.metadata.row_group(index).column(column).num_values for index in range(file.num_row_groups))
+    episodes = sum(map(len, layout.values()))
+    size = min(episodes / len(layout), MEMBERS) * (min(tokens / episodes, TOKENS) * _TOKEN_BYTES + _EPISODE_BYTES)
+    count = max(min(int(allowance / size), GROUPS), len(by_status))
+    order = dict.fromkeys([*by_status.values(), *spread(list(layout))])
+    return {group: layout[group] for group in itertools.islice(order, count)}, len(layout)
+
+
+def _groups(file: pq.ParquetFile, layout: Layout, decode: Decoder | None) -> Iterator[dict[str, Any]]:
+    """A file is read a few rows at a time, since one step of long episodes can hold gigabytes."""
+    batches = file.iter_batches(8, columns=_FIELDS + (_PER_TOKEN if decode else []), use_threads=False)
+    rows = enumerate((batch, index) for batch in batches for index in range(len(batch)))
+
+    def advance(wanted: int) -> pa.RecordBatch:
+        for number, (batch, index) in rows:
+            if number == wanted:
+                return batch.slice(index, 1)
+        raise ValueError("the rows of a group are not together")
+
+    commit = json.loads((file.schema_arrow.metadata or {}).get(b"offbeat.commit", "{}"))
+    for group_id, members in sorted(layout.items(), key=lambda each: min(each[1].values())):
+        episodes = []
+        for member, own in itertools.islice(members.items(), MEMBERS):
+            kept = own if len(own) <= SEGMENTS else own[: SEGMENTS // 2] + own[-SEGMENTS // 2 :]
+            segments = []
+            for number in kept:
+                row = advance(number)
+                if decode:
+                    segments.append({"index": own.index(number), "items": _items(row, decode, TOKENS // len(kept))})
+            fields = row.select(_FIELDS).to_pylist()[0]
+            episodes.append({"member": member, "contexts": len(own), **_episode(fields, segments)})
+        yield {
+            "id": group_id,
+            "step": fields["step"],
+            "logged": commit.get("step", -1),  # a dropped group has no step of its own
+            "source": shorten(fields["source"]),
+            "prompt": fields["prompt_id"],
+            "reason": fields["reason"],
+            "size": len(members),
+            "episodes": episodes,
+        }
+
+
+def _episode(fields: dict[str, Any], segments: list[dict[str, Any]]) -> dict[str, Any]:
+    info = json.loads(fields["info"])
+    episode = {
+        "status": fields["status"],
+        "reward": figure(fields["reward"]),
+        "rewards": [(shorten(name), figure(value)) for name, value in fields["rewards"][:_NAMED]],
+        "finish": shorten(fields["finish_reason"]),
+        "tokens": sum(turn["tokens"] for turn in fields["turns"]),
+        "turns": len(fields["turns"]),
+        "turn_rewards": [figure(turn["reward"]) for turn in fields["turns"][:_NAMED]],
+        "error": shorten(info.get("error") or "", 1000),
+    }
+    if not segments:
+        prompt, completion = (shorten(info.get(key) or "", 2 * TOKENS) for key in ("prompt", "completion"))
+        segments = [{"index": 0, "items": [prompt], "text": completion}]
+    return {**episode, "segments": segments}
+
+
+def _items(row: pa.RecordBatch, decode: Decoder, limit: int) -> list[Any]:
+    columns = [row[name][0].values for name in _PER_TOKEN]
+    length = len(columns[0])
+    cut = length > limit
+    items: list[Any] = []
+    for start, count in [(0, limit // 2), (length - limit // 2, limit // 2)] if cut else [(0, length)]:
+        if start:
+            items.append(length - 2 * count)
+        ids, versions, logprobs, advantages, mask = (column.slice(start, count).to_pylist() for column in columns)
+        for sampled, run in itertools.groupby(range(count), [each != NOT_SAMPLED for each in versions].__getitem__):
+            places = list(run)
+            first, end = places[0], places[-1] + 1
+            before = ids[max(first - 1, 0) : first]
+            texts = pieces(decode, ids[first:end], [] if BROKEN in decode(before) else before)
+            # A cut may fall inside a character.
+            if start and first == 0:
+                opening = next((at for at, text in enumerate(texts) if text), 0)
+                texts[opening] = texts[opening].lstrip(BROKEN)
+            if cut and not start and end == count:
+                texts[-1] = texts[-1].rstrip(BROKEN)
+            if sampled:
+                items += [
+                    [text, versions[at], _rounded(logprobs[at]), *([_rounded(advantages[at])] if mask[at] else [])]
+                    for at, text in zip(places, texts, strict=True)
+                ]
+            else:
+                items.append("".join(texts))
+    return items
+
+
+def _rounded(value: float) -> float | None:
+    return figure(round(value, 3))

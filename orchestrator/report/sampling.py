@@ -1,0 +1,63 @@
+"""Ways to read a little of something that may be large, unfinished or damaged."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def stream_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The JSON objects of a file that may be missing or growing. A torn line is passed over."""
+    if not path.exists():
+        return
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(line, dict):
+                yield line
+
+
+def names_in(folder: Path, prefix: str = "", suffix: str = "") -> list[str]:
+    """In order of the number in them, which may have outgrown its padding."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    matching = (name for name in names if name.startswith(prefix) and name.endswith(suffix) and name[0] != ".")
+    return sorted(sorted(matching), key=len) if prefix else sorted(matching)
+
+
+def spread(items: Sequence[T]) -> Iterator[T]:
+    """The last, the first, then ever finer midpoints: wherever the reader stops, it has covered the whole range."""
+    yield from items[-1:]
+    yield from items[:-1][:1]
+    gaps = deque([(0, len(items) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            middle = (low + high) // 2
+            yield items[middle]
+            gaps += (low, middle), (middle, high)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def figure(value: Any) -> float | None:
+    """Six digits, or None for what JSON cannot hold."""
+    return float(f"{value:.6g}") if is_number(value) else None
+
+
+def shorten(value: Any, limit: int = 200) -> str:
+    text = str(value)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} [… {len(text) - limit:,} characters left out …] {text[-(limit // 2) :]}"
