@@ -1,4 +1,4 @@
-"""The chain and the checkpoints: every step has its version, every kept version can be rebuilt, and the run can resume.
+"""The chain and the checkpoints: every step has its version, every kept one can be rebuilt, and no state is lost.
 
 A checkpoint is only a shortcut. A damaged one is named, and breaks the promise only if the run has no other way back.
 """
@@ -56,7 +56,7 @@ def check_checkpoints(survey: Survey, check: Check) -> None:
     elif survey.chain.oldest == 0:
         check.summary = "none is whole; a resume replays the log from the source model"
     else:
-        check.fail("no checkpoint is usable and the chain does not reach back to version 0, so the run cannot resume")
+        check.fail("no checkpoint is usable and the chain does not reach version 0, so the optimizer state is lost")
 
 
 def rebuild(
