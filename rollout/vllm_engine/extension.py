@@ -55,7 +55,7 @@ class WorkerExtension:
         model, published = self.get_model(), getattr(torch, dtype)
         self.offbeat_shapes, self.offbeat_shards = shapes, {}
         parameters = {storage(parameter): name for name, parameter in model.named_parameters()}
-        reached = set()
+        reached: set[int] = set()
         for name, shape in shapes.items():
             try:
                 shards = self.offbeat_shards[name] = trace(model, name, shape, published)
