@@ -9,6 +9,7 @@ import math
 import os
 import secrets
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,7 +30,10 @@ _LOCAL_SETTINGS = {
     "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
     "VLLM_HOST_IP": "127.0.0.1",
 }
+# Ray read these at import. Under `uv run` it would pack up the current folder and build a second environment from it.
+_LOCAL_CONSTANTS = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
 _TOKEN_PATH = "RAY_AUTH_TOKEN_PATH"
+_CONNECT_TIMEOUT = 10.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,29 @@ def connect(address: str | None, cpus: float, dashboard: bool = True) -> Iterato
         with local_ray(cpus, dashboard) as cluster:
             yield cluster
     else:
-        try:
-            context = ray.init(address, logging_level=logging.ERROR, job_config=_job_config())
-        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-            raise ClusterError(
-                f"No Ray cluster answers at {address}: {error} Fix cluster.address or RAY_ADDRESS, or unset both."
-            ) from None
+        context = _join(address)
         try:
             yield Cluster(local=False, dashboard=_url(context))
         finally:
             ray.shutdown()
+
+
+def _join(address: str) -> Any:
+    remedy = "Fix cluster.address or RAY_ADDRESS, or unset both."
+    if "://" in address:
+        raise ClusterError(
+            f"{address} is a dashboard or Ray Client address, and the controller must run on a node of the cluster. "
+            f"Use `ray job submit`, or on a node give `auto` or the head's host:port. {remedy}"
+        )
+    try:
+        if address != "auto":  # Ray would retry for minutes
+            host, _, port = address.rpartition(":")
+            if not (host and port.isdigit() and int(port) < 65536):
+                raise ValueError("it is neither `auto` nor host:port")
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT).close()
+        return ray.init(address, logging_level=logging.ERROR, job_config=_JobConfig())
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise ClusterError(f"Cannot join a Ray cluster at {address}: {str(error).rstrip('.')}. {remedy}") from None
 
 
 @contextlib.contextmanager
@@ -68,7 +85,8 @@ def local_ray(cpus: float, dashboard: bool = False, **options: Any) -> Iterator[
     with private_home() as settings:
         before = set(psutil.Process().children())
         started: set[psutil.Process] = set()
-        clustered, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False  # read at import
+        constants = {name: getattr(ray_constants, name) for name in _LOCAL_CONSTANTS}
+        vars(ray_constants).update(_LOCAL_CONSTANTS)
         try:
             try:
                 with _environment({**_LOCAL_SETTINGS, **settings}):
@@ -79,7 +97,7 @@ def local_ray(cpus: float, dashboard: bool = False, **options: Any) -> Iterator[
                         dashboard_host="127.0.0.1",
                         logging_level=logging.ERROR,
                         runtime_env={"env_vars": {"HOME": home}},  # for the model cache
-                        job_config=_job_config(),
+                        job_config=_JobConfig(),
                         **options,
                     )
             finally:
@@ -88,7 +106,7 @@ def local_ray(cpus: float, dashboard: bool = False, **options: Any) -> Iterator[
                 yield Cluster(local=True, dashboard=_url(context), token_path=settings[_TOKEN_PATH])
         finally:
             _shut_down(started)
-            ray_constants.ENABLE_RAY_CLUSTER = clustered
+            vars(ray_constants).update(constants)
 
 
 @contextlib.contextmanager
@@ -127,9 +145,10 @@ def _shut_down(started: set[psutil.Process]) -> None:
     psutil.wait_procs(list(started), timeout=2)
 
 
-def _job_config() -> Any:
-    """Ray would put the current folder first on every worker's import path, where a user's `envs/` hides ours."""
-    return ray.job_config.JobConfig(_client_job=True)
+class _JobConfig(ray.job_config.JobConfig):
+    def _runtime_env_has_working_dir(self) -> bool:
+        """Or Ray puts the current folder first on every worker's import path, where a user's `envs/` hides ours."""
+        return True
 
 
 def _url(context: Any) -> str | None:

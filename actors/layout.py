@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -50,8 +51,8 @@ class Roles:
         whole = {"learner": 1.0, "rollout": float(self.tensor_parallel)}
         defaults = whole if cluster_gpus else dict.fromkeys(whole, 0.0)
         if unset and cluster_gpus == 1 and self.tensor_parallel == 1 and (not self.learner or self.learner.most == 1):
-            left = 1 - sum(role.gpus * role.most for role in (*models.values(), self.env) if role.gpus)
-            share = math.floor(100 * left / sum(role.most for role in unset)) / 100
+            left = 1 - sum(role.gpus * role.fewest for role in (*models.values(), self.env) if role.gpus)
+            share = math.floor(100 * left / sum(role.fewest for role in unset) + _ROUNDING) / 100
             defaults = dict.fromkeys(whole, share) if share > 0 else whole
         demands = {}
         for name, role in {**models, "env": self.env}.items():
@@ -73,18 +74,27 @@ def _amounts(role: Resources, gpus: float) -> Amounts:
 
 def misfit(demands: list[Demand], nodes: list[Amounts]) -> str | None:
     """Why the least that each role needs cannot fit these nodes even when they are idle, if that is certain."""
-    needed: Counter[str] = Counter()
+    demands = [demand for demand in demands if demand.amounts]
     for demand in demands:
-        if demand.amounts:
-            room = sum(_times(demand.amounts, node) for node in nodes)
-            if room < demand.fewest:
-                what = "no node has" if not room else f"the nodes have room for only {room} with"
-                return f"{demand.role}: {what} {_describe(demand.amounts)}"
-        needed.update({name: amount * demand.fewest for name, amount in demand.amounts.items()})  # type: ignore[arg-type]
-    for name, amount in needed.items():
-        if amount > (total := sum(node.get(name, 0) for node in nodes)) + _ROUNDING:
-            return f"the roles need {amount:g} {name} together, and the nodes have {total:g}"
+        if (room := sum(_times(demand.amounts, node) for node in nodes)) < demand.fewest:
+            what = "no node has" if not room else f"the nodes have room for only {room} with"
+            return f"{demand.role}: {what} {_describe(demand.amounts)}"
+    for size in range(2, len(demands) + 1):
+        for rivals in itertools.combinations(demands, size):
+            theirs = [node for node in nodes if any(_times(each.amounts, node) for each in rivals)]
+            for name in dict.fromkeys(name for each in rivals for name in each.amounts):
+                needed, total = _together(rivals, name), sum(node.get(name, 0) for node in theirs)
+                if needed > total + _ROUNDING:
+                    roles = " and ".join(each.role for each in rivals)
+                    return f"{roles} need {needed:g} {name} together, and the nodes that can hold them have {total:g}"
     return None
+
+
+def _together(demands: tuple[Demand, ...], name: str) -> float:
+    """Two shares above a half cannot lie on one GPU, so each of them takes a device."""
+    needed = sum(each.amounts.get(name, 0) * each.fewest for each in demands)
+    devices = sum(math.ceil(each.gpus) * each.fewest for each in demands if each.gpus > 0.5 + _ROUNDING)
+    return max(needed, devices) if name == "GPU" else needed
 
 
 def describe(demands: list[Demand], nodes: list[Amounts]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -19,41 +20,47 @@ _PIECE = 64 << 20  # bytes
 
 
 async def local_model(source: ModelSource, store: Any) -> ModelConfig:
-    """The same path, else the hub or its cache, else a copy from the store: the first whose content is the run's."""
+    """The same path, else an earlier copy, else the hub, else a copy from the store: the first that is the run's."""
     copy = Path(tempfile.gettempdir(), f"offbeat-models-{os.getuid()}", source.fingerprint)
-    candidates = [replace(source.config, name=str(folder)) for folder in (source.folder, copy)]
-    for config in [*candidates, source.config]:
-        if folder := await asyncio.to_thread(_matching, config, source.fingerprint):
-            return replace(source.config, name=str(folder))
-    await _fetch(source, store, copy)
-    if not await asyncio.to_thread(_matching, candidates[1], source.fingerprint):
-        shutil.rmtree(copy)
-        raise WeightsError(f"model.name: {source.folder} has changed since the run began. Put the model back.")
-    return candidates[1]
+    folder = await _matching(source, str(source.folder), str(copy), source.config.name)
+    if folder is None:
+        try:
+            folder = await _copied(source, store, copy)
+        except OSError as error:
+            raise WeightsError(
+                f"model.name: {source.folder} cannot be copied to {copy.parent} on this node "
+                f"({getattr(error, 'cause', error)}). Put the model where the store's node sees it, or name it by its "
+                "hub name. TMPDIR on this node says where copies go."
+            ) from None
+    return replace(source.config, name=str(folder))
 
 
-def _matching(config: ModelConfig, wanted: str) -> Path | None:
-    with contextlib.suppress(WeightsError):
-        if fingerprint(folder := resolve(config)) == wanted:
-            return folder
+async def _matching(source: ModelSource, *names: str) -> Path | None:
+    for name in dict.fromkeys(names):
+        with contextlib.suppress(WeightsError, OSError):
+            folder = await asyncio.to_thread(resolve, replace(source.config, name=name))
+            if await asyncio.to_thread(fingerprint, folder) == source.fingerprint:
+                return folder
     return None
 
 
-async def _fetch(source: ModelSource, store: Any, copy: Path) -> None:
+async def _copied(source: ModelSource, store: Any, copy: Path) -> Path:
+    """One worker of a node fetches, and the others wait for it. What a dead one left is replaced."""
     copy.parent.mkdir(mode=0o700, exist_ok=True)
-    aside = Path(tempfile.mkdtemp(dir=copy.parent))
-    try:
-        for name, size in source.files.items():
-            (aside / name).parent.mkdir(exist_ok=True)
-            with (aside / name).open("wb") as file:
-                for offset in range(0, size, _PIECE):
-                    file.write(await store.model_bytes.remote(name, offset, _PIECE))
-        with contextlib.suppress(OSError):  # another worker on this node was quicker
-            aside.rename(copy)
-    except OSError as error:
-        raise WeightsError(
-            f"model.name: {source.folder} cannot be copied to this node ({error}). Put the model where the store's "
-            "node sees it, or name it by its hub name."
-        ) from None
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+    with copy.with_suffix(".lock").open("a") as lock:
+        await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        if await _matching(source, str(copy)):
+            return copy
+        shutil.rmtree(copy, ignore_errors=True)
+        try:
+            for name, size in source.files.items():
+                (copy / name).parent.mkdir(parents=True, exist_ok=True)
+                with (copy / name).open("wb") as file:
+                    for offset in range(0, size, _PIECE):
+                        await asyncio.to_thread(file.write, await store.model_bytes.remote(name, offset, _PIECE))
+            if not await _matching(source, str(copy)):
+                raise WeightsError(f"model.name: {source.folder} has changed since the run began. Put the model back.")
+        except BaseException:
+            shutil.rmtree(copy, ignore_errors=True)
+            raise
+    return copy

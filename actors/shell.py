@@ -48,12 +48,14 @@ class Shell:
         self._open: dict[str, float] = {}
         self._stretches: list[Stretch] = []
         self._last_pulse = time.time()
+        # Ray would overwrite our title with the name of each call, which is nearly always `pulse`.
+        ray._private.worker._changeproctitle = lambda *_: contextlib.nullcontext()
 
     def __repr__(self) -> str:
         return f"offbeat {self.name}"
 
     def state(self) -> str:
-        return ", ".join(self._open) or "idle"
+        return ", ".join(sorted(self._open)) or "idle"
 
     async def whereabouts(self) -> Whereabouts:
         self._title("starting")
@@ -65,7 +67,7 @@ class Shell:
             await asyncio.wait_for(self._failed.wait(), PULSE_INTERVAL)
         if self._failure is not None:
             raise self._failure
-        self._title(self.state())
+        self._title(Shell.state(self))
         start, now = self._last_pulse, time.time()
         for activity, since in self._open.items():
             self._note(activity, since, now)
@@ -109,4 +111,5 @@ class Shell:
 
     def _title(self, state: str) -> None:
         # Ray reads `__repr__` once, but the dashboard's list of workers shows their process titles as they change.
+        # A title is also a label of Ray's own metrics, so it holds no count: each one would start new series.
         ray._raylet.setproctitle(f"ray::{self!r}: {state}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,13 +18,13 @@ class _Tracker(Protocol):
 
 class _TensorBoard:
     def __init__(self, folder: Path) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+        from tensorboard.summary import Writer
 
-        self._writer = SummaryWriter(str(folder / "tensorboard"))
+        self._writer = Writer(str(folder / "tensorboard"))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
-            self._writer.add_scalar(name, value, step)
+            self._writer.add_scalar(name, float(value), step)
         self._writer.flush()
 
     def close(self) -> None:
@@ -34,14 +35,22 @@ class _Wandb:
     def __init__(self, project: str, folder: Path, run_id: str, recipe: dict[str, Any]) -> None:
         import wandb
 
-        self._run = wandb.init(project=project, name=folder.name, id=run_id, dir=folder, config=recipe, resume="allow")
+        self._run = wandb.init(
+            project=project,
+            name=folder.name,
+            id=run_id,
+            dir=folder,
+            config=recipe,
+            resume="allow",
+            reinit="create_new",  # a run that the user's own script has open is not ours to write or finish
+        )
         self._run.define_metric("*", step_metric="step")  # an evaluation may arrive after later steps
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log({**metrics, "step": step})
 
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=int(sys.exception() is not None))
 
 
 class Trackers:
@@ -68,4 +77,5 @@ class Trackers:
             job(*args)
         except Exception as error:
             self._trackers.pop(name, None)
-            self._say(f"monitor.{name} failed and is off from here: {error} metrics.jsonl still has every figure.")
+            cause = str(error).rstrip(".") or type(error).__name__
+            self._say(f"monitor.{name} failed and is off from here: {cause}. metrics.jsonl still has every figure.")

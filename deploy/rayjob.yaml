@@ -1,0 +1,87 @@
+# GSM8K under KubeRay: the controller, the store and the learner on steady nodes, and 1 to 8 rollout workers on spot
+# nodes. This file has never run on Kubernetes. It needs KubeRay 1.6. Before `kubectl apply -f`, set:
+#   - the image: Ray 2.61 with CUDA, and `pip install 'offbeat[vllm,datasets]'`
+#   - the volume's storage class, which must allow ReadWriteMany
+#   - the node selectors, which here use Karpenter's label, and any tolerations that your GPU or spot nodes need
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: offbeat-runs
+spec:
+  accessModes: [ReadWriteMany]
+  storageClassName: shared-files
+  resources:
+    requests: {storage: 500Gi}
+---
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: offbeat-gsm8k
+spec:
+  # The store asks for nothing, so it stays with the controller on the head.
+  entrypoint: >-
+    offbeat train gsm8k_8gpu
+    run.dir=/shared/runs/gsm8k
+    learner.resources.steady=1
+    env.resources.steady=1
+    rollout.resources.spot=1
+    "rollout.workers={min: 1, max: 8}"
+    cluster.autoscaling=true
+    cluster.wait_timeout=3600
+  backoffLimit: 3  # a retry makes a new cluster, and the same command resumes the run
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0"}
+      template:
+        spec:
+          nodeSelector: &steady {karpenter.sh/capacity-type: on-demand}
+          volumes: &volumes
+            - name: shared
+              persistentVolumeClaim: {claimName: offbeat-runs}
+          containers:
+            - name: ray
+              image: &image example.com/offbeat:0.1.0
+              env: &cache
+                - {name: HF_HOME, value: /shared/huggingface}
+              volumeMounts: &mounts
+                - {name: shared, mountPath: /shared}
+              resources:
+                limits: {cpu: 8, memory: 32Gi}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: metrics, containerPort: 8080}
+    workerGroupSpecs:
+      - groupName: learner
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 1
+        rayStartParams: {resources: '"{\"steady\": 100}"'}
+        template:
+          spec:
+            nodeSelector: *steady
+            volumes: *volumes
+            containers:
+              - name: ray
+                image: *image
+                env: *cache
+                volumeMounts: *mounts
+                resources:
+                  limits: {cpu: 32, memory: 256Gi, nvidia.com/gpu: 4}
+      - groupName: rollout  # no volume: the model comes from the hub or the store, and its updates from the store
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 8
+        rayStartParams: {resources: '"{\"spot\": 1}"'}
+        template:
+          spec:
+            nodeSelector: {karpenter.sh/capacity-type: spot}
+            containers:
+              - name: ray
+                image: *image
+                resources:
+                  limits: {cpu: 6, memory: 56Gi, nvidia.com/gpu: 1}
