@@ -86,6 +86,7 @@ class Survey:
         self.whole_log = True
         try:
             self.chain = Chain(folder.weights)
+            self.chain.refresh()  # links that a live run pruned while they were being listed would look like a gap
         except (WeightsError, OSError) as error:
             self.chain = None
             weights.fail(str(error))

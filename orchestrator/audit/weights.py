@@ -45,7 +45,7 @@ def check_checkpoints(survey: Survey, check: Check) -> None:
             damaged.append(f"{name} is damaged: {damage}")
         elif version in survey.kept:
             usable.append(version)
-        elif survey.chain and checkpoints.path(version).exists():
+        elif survey.chain:
             check.fail(f"{name} is of no use, since the chain cannot rebuild version {version}")
     for damage in damaged:
         check.note(damage)
