@@ -42,13 +42,14 @@ class StoreHandle:
         self._reservation = supervisor.reserve("store")
         self._member: Member | None = None
         self._opened = asyncio.Event()
+        self._first_step = 0
 
     async def start(self, spec: StoreSpec) -> Opened:
         with self._fatal():
             member = self._supervisor.create(StoreActor, "store", "store", self._reservation)
             await self._supervisor.arrival(member, self._reservation)
             opened = await self._supervisor.starting(member, "start", spec)
-        self._member = member
+        self._member, self._first_step = member, opened.step
         self._opened.set()
         self._supervisor.spawn(self._watch(member))
         return opened
@@ -63,6 +64,11 @@ class StoreHandle:
                 raise OutOfPrompts
             if taken.closed:
                 return
+
+    async def first_step(self) -> int:
+        """The first that the log did not have once this store held the lease. Until then an old one may add to it."""
+        await self._opened.wait()
+        return self._first_step
 
     async def actor(self) -> Any:
         await self._opened.wait()
@@ -194,10 +200,10 @@ class RolloutPool(_Pool):
         engine = await self._supervisor.starting(member, "start", *arguments)
         if engine not in self._engines:
             self._engines.add(engine)
-            self._supervisor.observer.event("engine", f"Engine: {engine}", engine=engine)
+            self._supervisor.observer.event("engine", f"Engine: {engine}", engine=engine, gpus=self._demand.gpus)
         self._environments.subscribe(member)
         await self._store.call("join", member.name, self._spec.config.concurrency)
-        await member.call("serve")
+        await self._supervisor.starting(member, "serve")
 
     async def _remove(self, member: Member) -> None:
         self._environments.unsubscribe(member)

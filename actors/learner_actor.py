@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import socket
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
+import xxhash
 
 from actors.model_copy import local_model
 from actors.shell import Shell
@@ -34,7 +36,6 @@ class LearnerActor(Shell):
         self._checkpoints = Checkpoints(spec.paths.checkpoints)
         self._model: ModelConfig = await local_model(spec.model, store)
         self._saving: Future[Any] | None = None
-        self._step: int | None = None
         with socket.socket() as probe:
             probe.bind((node, 0))
             return f"{node}:{probe.getsockname()[1]}"
@@ -62,11 +63,7 @@ class LearnerActor(Shell):
 
         await self._work("load", build)
 
-    def state(self) -> str:
-        return super().state() if self._step is None else f"step {self._step}, {super().state()}"
-
     async def begin(self, step: int, settings: StepSettings) -> None:
-        self._step = step
         objective = settings.objective.load() if settings.objective else None
         await self._work("train", lambda: self._learner.begin(step, settings.settings, objective))
 
@@ -91,24 +88,29 @@ class LearnerActor(Shell):
         await self._work("publish", lambda: send(self._learner.weights.dense() if anchor else self._learner.publish()))
         return int(self._learner.dense_bytes)
 
-    async def adopt(self, version: int) -> None:
-        """In a replay: go on from the version that was published, whatever this update came to."""
+    async def adopt(self, version: int) -> bool:
+        """In a replay: go on from the version that was published. Returns whether this update had come to the same."""
 
-        def adopt() -> None:
-            self._chain.refresh()
+        def adopt() -> bool:
             (link,) = self._chain.route(version - 1, version)
+            replayed = self._digest()
             self._learner.adopt(version, self._chain.parts(link))
+            return self._digest() == replayed
 
-        await self._work("publish", adopt)
+        return await self._work("publish", adopt)
 
-    async def restore(self, version: int | None) -> None:
-        def restore() -> None:
+    async def restore(self, checkpoint: int | None) -> int:
+        """Returns the version reached. With no checkpoint it is 0 if a replay can start there, and else the head."""
+
+        def restore() -> int:
             self._chain = chain = Chain(self._spec.paths.weights)
-            if version is not None:
+            version = checkpoint or (chain.head if chain.oldest else 0)
+            if version:
                 links = ((link.version, chain.parts(link)) for link in chain.route(0, version))
-                self._learner.restore(self._checkpoints.path(version), links)
+                self._learner.restore(self._checkpoints.path(checkpoint) if checkpoint else None, links)
+            return version
 
-        await self._work("load", restore)
+        return await self._work("load", restore)
 
     async def save(self, folder: Path) -> None:
         """Returns once the state is captured; `saved` waits for the write."""
@@ -139,10 +141,18 @@ class LearnerActor(Shell):
             from weight_sync.export import export
 
             del self._learner
+            gc.collect()  # the model has reference cycles
             if not out.exists():
                 export(self._model, self._spec.sync, Chain(self._spec.paths.weights), version, out)
 
         await self._work("export", write)
+
+    def _digest(self) -> int:
+        """Of the weights that this rank computes with, which after an update are its masters, rounded."""
+        digest = xxhash.xxh3_64()
+        for weight in self._learner.optimizer.weights.values():
+            digest.update(weight.float().cpu().contiguous().numpy())
+        return digest.intdigest()
 
     async def _work(self, activity: str, job: Callable[[], T]) -> T:
         with self._activity(activity):

@@ -18,10 +18,8 @@ from actors.handles import StoreHandle, fatal
 from actors.learner_actor import LearnerActor
 from actors.specs import LearnerSpec, SeatedGroup, StepSettings
 from actors.supervisor import Lost, Member, Supervisor
-from actors.waiting import Watchers, first
+from actors.waiting import Watchers, first, within
 from experience.log import Commit
-
-_ECHO = 1.0  # seconds in which a rank's error may turn out to be the echo of another rank's death
 
 
 @dataclass
@@ -33,12 +31,11 @@ class _OpenStep:
 
 
 class LearnerGroup:
-    def __init__(self, supervisor: Supervisor, spec: LearnerSpec, store: StoreHandle, step: int) -> None:
-        """`step` is the first that the log does not have."""
+    def __init__(self, supervisor: Supervisor, spec: LearnerSpec, store: StoreHandle) -> None:
         self.metrics: dict[int, dict[str, float]] = {}  # of the last update
         self._supervisor, self._spec, self._store = supervisor, spec, store
         self._demand = supervisor.demands["learner"]
-        self._open = _OpenStep(step)
+        self._open = _OpenStep(-1)  # until the store has opened
         self._version = -1  # that the ranks hold
         self._ranks: list[Member] = []
         self._incarnation = 0
@@ -66,7 +63,7 @@ class LearnerGroup:
         return self._open.step
 
     async def caught_up(self) -> None:
-        await self._watchers.until(lambda: self._version == self._open.step)
+        await self._watchers.until(lambda: self._version == self._open.step >= 0)
 
     async def finish(self, export_to: Path) -> None:
         """Checkpoint the last version, and export it."""
@@ -92,13 +89,12 @@ class LearnerGroup:
             await supervisor.spend(cause)
 
     async def _root_cause(self, loss: Lost) -> Lost:
-        if loss.error is not None and len(self._ranks) > 1:
+        """A rank's error may be the echo of another rank's death."""
+        if loss.error is not None:
             try:
-                await asyncio.wait_for(first(*map(self._supervisor.watch, self._ranks)), _ECHO)
+                await _all(self._supervisor.feel(rank) for rank in self._ranks if rank is not loss.member)
             except Lost as death:
                 return death
-            except TimeoutError:
-                pass
         return loss
 
     async def _start(self, reservation: Any) -> None:
@@ -115,6 +111,8 @@ class LearnerGroup:
         )
 
     async def _work(self) -> None:
+        if self._open.step < 0:
+            self._open = _OpenStep(await self._store.first_step())
         head = await self._store.call("fence", self._incarnation)
         await self._restore(head)
         saving: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
@@ -129,7 +127,7 @@ class LearnerGroup:
         finally:
             if not saving.cancel() and not saving.cancelled():
                 saving.exception()
-        await self._ranks[0].call("export", self._version, self._export_to)
+        await self._ask(self._ranks[0], "export", self._version, self._export_to)
 
     @staticmethod
     async def _unless_failed(saving: asyncio.Future[None], job: Any) -> bool:
@@ -140,15 +138,22 @@ class LearnerGroup:
         return await first(failure(), job)
 
     async def _restore(self, head: int) -> None:
-        version, passed_over = await self._ranks[0].call("newest_checkpoint", head)
+        event = self._supervisor.observer.event
+        checkpoint, passed_over = await self._ask(self._ranks[0], "newest_checkpoint", head)
         for reason in passed_over:
-            self._supervisor.observer.event("damaged", f"{reason}.")
-        await self._each("restore", version)
-        self._checkpointed, self._version = version, version or 0
+            event("damaged", f"{reason}.")
+        self._checkpointed, self._version = checkpoint, (await self._each("restore", checkpoint))[0]
+        start = "the source model" if checkpoint is None else f"the checkpoint of version {checkpoint}"
+        if checkpoint is None and self._version:
+            start = f"version {self._version}"
+            message = (
+                f"No checkpoint is whole, and the early versions are pruned. The learner goes on from {start} as it "
+                "was published, and the optimizer starts afresh."
+            )
+            event("optimizer_reset", message, version=self._version)
         if (steps := self._open.step - self._version) > 0:
-            start = "the source model" if version is None else f"the checkpoint of version {version}"
             message = f"The learner replays {steps} logged step{'s' * (steps > 1)} from {start}."
-            self._supervisor.observer.event("replay", message, checkpoint=version, steps=steps)
+            event("replay", message, checkpoint=checkpoint, steps=steps)
         self._watchers.wake()
 
     async def _train(self, head: int) -> bool:
@@ -160,7 +165,8 @@ class LearnerGroup:
             return False
         metrics = (await self._each("update"))[0]
         if step < head:
-            await self._each("adopt", step + 1)
+            same = all(await self._each("adopt", step + 1))
+            self._supervisor.observer.event("replayed", step=step, same=same, lr=metrics.get("learning_rate"))
         else:
             await self._publish(step + 1, anchor=False)
         self._version = step + 1
@@ -203,13 +209,14 @@ class LearnerGroup:
         """Capture the state now, and write it while training goes on."""
         version, limit = self._version, self._spec.sync.keep_gb * 1e9
         await previous
-        await self._each("save", await self._ranks[0].call("stage", version))
+        await self._each("save", await self._ask(self._ranks[0], "stage", version))
         if await self._store.call("wants_anchor", version, limit):
             await self._publish(version, anchor=True)
 
         async def seal() -> None:
             await self._each("saved")
-            oldest = await self._ranks[0].call("seal", version)
+            await self._store.call("check_lease")
+            oldest = await self._ask(self._ranks[0], "seal", version)
             self._supervisor.observer.event("checkpoint", version=version)
             await self._store.call("prune", oldest, limit)
 
@@ -217,7 +224,15 @@ class LearnerGroup:
         return asyncio.ensure_future(seal())
 
     async def _each(self, method: str, *args: Any) -> list[Any]:
-        return await _all(rank.call(method, *args) for rank in self._ranks)
+        return await _all(self._ask(rank, method, *args) for rank in self._ranks)
+
+    async def _ask(self, rank: Member, method: str, *args: Any) -> Any:
+        """The pulse does not vouch for the thread that does the work, so the work has a deadline of its own."""
+        timeout = self._spec.settings.settings.learner.timeout
+        try:
+            return await within(timeout, rank.call(method, *args))
+        except TimeoutError:
+            raise Lost(rank, f"hung: `{method}` took over learner.timeout ({timeout:g} s)") from None
 
 
 async def _all(jobs: Any) -> list[Any]:

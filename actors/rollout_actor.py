@@ -41,9 +41,6 @@ class RolloutActor(Shell):
     async def set_environments(self, handles: dict[str, Any]) -> None:
         self._environments.update(handles)
 
-    def state(self) -> str:
-        return f"version {self._worker.engine.version}, {len(self._worker.episodes)} episodes, {super().state()}"
-
 
 class _StoreLine:
     def __init__(self, store: Any, worker: str) -> None:

@@ -21,7 +21,7 @@ import ray
 
 from actors.shell import Shell
 from actors.specs import EvalSet, RunPaths, SeatedGroup, StoreSpec
-from actors.waiting import Watchers
+from actors.waiting import Watchers, within
 from experience.config import StoreError
 from experience.files import Lease, write_once
 from experience.journal import Journal
@@ -36,6 +36,7 @@ from weight_sync.chain import Chain, Link
 T = TypeVar("T")
 
 _POLL = 1.0  # seconds
+_DISK_TIMEOUT = 1800.0  # seconds; the pulse goes on while a lost network disk holds the writing thread
 _CACHED_LINKS = 2  # workers are at most about a version apart; one that is further behind reads from the disk
 
 
@@ -106,10 +107,6 @@ class StoreActor(Shell):
             journal=events,
         )
         return Opened(step, head, self._store.ledger.outstanding, damage)
-
-    def state(self) -> str:
-        ledger = self._store.ledger
-        return f"step {ledger.step}, {ledger.outstanding} groups outstanding, {ledger.ready} ready"
 
     # Rollout workers
 
@@ -307,6 +304,9 @@ class StoreActor(Shell):
     async def prune(self, keep_from: int, limit: float) -> None:
         await self._write(lambda: self._chain.prune(keep_from) if self._chain.size > limit else None)
 
+    async def check_lease(self) -> None:
+        await self._disk(self._lease.check)
+
     def _require(self, learner: int) -> None:
         if learner != self._learner:
             raise StoreError("A learner that has been replaced tried to publish weights, and was refused.")
@@ -338,11 +338,12 @@ class StoreActor(Shell):
 
     async def _disk(self, job: Callable[[], T]) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, job)
-        except OSError as error:
+            return await within(_DISK_TIMEOUT, asyncio.get_running_loop().run_in_executor(self._thread, job))
+        except OSError as error:  # TimeoutError is one
+            cause = error.strerror or str(error) or f"no answer for {_DISK_TIMEOUT:g} s"
             raise StoreError(
-                f"Cannot write {error.filename or self._paths.root}: {error.strerror or error}. Free some space or "
-                "mend the disk; the same command then resumes the run."
+                f"Cannot write {error.filename or self._paths.root}: {cause}. Free some space or mend the disk; "
+                "the same command then resumes the run."
             ) from None
 
     def _changed(self) -> None:

@@ -20,13 +20,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from actors.config import ClusterConfig, ClusterError
 from actors.layout import Amounts, Demand, describe, misfit
 from actors.shell import PULSE_INTERVAL, Pulse, Shell, Whereabouts
-from actors.waiting import first
+from actors.waiting import first, within
 
 T = TypeVar("T")
 
 _REMINDER = 10.0  # seconds between lines that say what the run is waiting for
 _CONCURRENCY = 100_000  # calls in one actor; polls and episodes that wait must never crowd out its pulse
-_GROUP_LABEL = "ray.io/node-group"  # an autoscaler puts this on the nodes that it launches
+_GROUP_LABEL = "ray.io/node-group"  # KubeRay and `ray up` put this on their nodes; Ray has no surer sign of scaling
 
 
 class Observer(Protocol):
@@ -169,9 +169,11 @@ class Supervisor:
                 continue
             layout, left = describe(list(self.demands.values()), nodes()), self.config.wait_timeout - (now - since)
             if left <= 0:
+                why = misfit(list(self.demands.values()), nodes())
+                cause = f"It does not fit these nodes: {why}." if why else "Other jobs may hold these."
                 raise ClusterError(
-                    f"No room for {member.name} after {self.config.wait_timeout:g} s. {layout} Other jobs may hold "
-                    "these. Free or add resources, ask for fewer, or raise cluster.wait_timeout."
+                    f"No room for {member.name} after {self.config.wait_timeout:g} s. {layout} {cause} "
+                    "Free or add resources, ask for fewer, or raise cluster.wait_timeout."
                 )
             if now - self._reminded >= _REMINDER and now - since >= 2:
                 self._reminded = now
@@ -182,25 +184,23 @@ class Supervisor:
     async def starting(self, member: Member, method: str, *args: Any) -> Any:
         """A call that may load a model, during which the pulse may go unanswered."""
         try:
-            return await asyncio.wait_for(member.call(method, *args), self.config.start_timeout)
+            return await within(self.config.start_timeout, member.call(method, *args))
         except TimeoutError:
             raise Lost(member, "did not start within cluster.start_timeout") from None
 
     async def watch(self, member: Member) -> NoReturn:
         """Raises Lost when the actor dies, raises or falls silent."""
         while True:
-            pulse = asyncio.ensure_future(member.call("pulse"))
-            try:
-                # Counting our own ticks, not the clock, forgives a pause of the whole machine.
-                for _ in range(int(self.config.heartbeat_timeout / PULSE_INTERVAL) + 1):
-                    if (await asyncio.wait([pulse], timeout=PULSE_INTERVAL))[0]:
-                        break
-                else:
-                    raise Lost(member, f"froze: it gave no sign of life for {self.config.heartbeat_timeout:g} s")
-                self.observer.pulse(member.role, member.name, pulse.result())
-            finally:
-                if not pulse.cancel() and not pulse.cancelled():
-                    pulse.exception()
+            await self.feel(member)
+
+    async def feel(self, member: Member) -> None:
+        """Take one pulse, which only an actor that is alive now can give."""
+        timeout = self.config.heartbeat_timeout
+        try:
+            pulse = await within(timeout + PULSE_INTERVAL, member.call("pulse"))
+        except TimeoutError:
+            raise Lost(member, f"froze: it gave no sign of life for {timeout:g} s") from None
+        self.observer.pulse(member.role, member.name, pulse)
 
     def kill(self, member: Member) -> None:
         if self._members.pop(member.name, None):

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_TICK = 0.5  # seconds
 
 
 class Watchers:
@@ -45,3 +47,17 @@ async def first(*jobs: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def within(seconds: float, job: Awaitable[T]) -> T:
+    """Like `asyncio.wait_for`, but it counts its own ticks and not the clock, so a pause of the machine is forgiven."""
+    task = asyncio.ensure_future(job)
+    try:
+        while seconds > 0:
+            if (await asyncio.wait([task], timeout=min(seconds, _TICK)))[0]:
+                return task.result()
+            seconds -= _TICK
+        raise TimeoutError
+    finally:
+        if not task.cancel() and not task.cancelled():
+            task.exception()  # it counts as seen, should we have been cancelled just as it failed

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -26,6 +24,7 @@ from orchestrator.recipe import to_tree
 from orchestrator.recorder import Recorder, read_lines
 from orchestrator.run import Books, Run
 from orchestrator.run_folder import RunFolder
+from orchestrator.signals import StopSignals
 from orchestrator.terminal import Terminal
 from orchestrator.trackers import Trackers
 
@@ -35,25 +34,18 @@ Loop = Callable[[Run], Awaitable[None]]
 _FLUSH = 1.0  # seconds for the store's last write; `ray job stop` kills three seconds after it asks
 
 
-class Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM ended the run, after the journal was flushed."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
 def run_training(prepared: Prepared, folder: RunFolder, run_id: str, terminal: Terminal, loop: Loop | None) -> int:
     """Returns the last version, which is then in `model/`."""
     recipe, recorder = prepared.recipe, Recorder(folder, terminal)
-    step = Log(folder.experience).count()
-    _note_changes(folder, step, to_tree(recipe), recorder)
     trackers = Trackers(recipe.monitor, folder.root, run_id, to_tree(recipe), terminal.say)
 
     async def train(supervisor: Supervisor, store: StoreHandle) -> int:
-        learner = LearnerGroup(supervisor, prepared.learner_spec(folder, run_id), store, step)
+        learner = LearnerGroup(supervisor, prepared.learner_spec(folder, run_id), store)
         environments = EnvPool(supervisor, prepared.task)
         rollout = RolloutPool(supervisor, prepared.rollout_spec(), store, environments)
         opened = await store.start(prepared.store_spec(folder, run_id))
+        step = opened.step
+        _note_changes(folder, step, to_tree(recipe), recorder)
         if opened.damage:
             recorder.event("damaged", f"{opened.damage}, so the work in flight after it is sampled again.")
         if step or opened.groups:
@@ -92,7 +84,7 @@ def run_training(prepared: Prepared, folder: RunFolder, run_id: str, terminal: T
         recorder.event("finished", version=version)
         return version
 
-    with contextlib.closing(trackers), terminal.progress(step, prepared.steps):
+    with contextlib.closing(trackers), terminal.progress(Log(folder.experience).count(), prepared.steps):
         return _supervised(prepared, prepared.roles(), recorder, train)
 
 
@@ -139,17 +131,17 @@ def _supervised(
         supervisor = Supervisor(config, demands, recorder)
         supervisor.check_fit()
         store = StoreHandle(supervisor)
-        with _stop_signals() as stopped:
-            try:
-                return await first(stopped, supervisor.run(job(supervisor, store)))
-            finally:
-                await supervisor.stop_tasks()
-                await store.flush(_FLUSH)
+        try:
+            return await first(signals.wait(), supervisor.run(job(supervisor, store)))
+        finally:
+            await supervisor.stop_tasks()
+            await store.flush(_FLUSH)
+            if not local:  # a local Ray ends with us, and may be past answering
                 supervisor.release()
-                with contextlib.suppress(OSError):
-                    recorder.write_timeline()
+            recorder.write_timeline()
 
-    with connect(config.address, roles.cpus, config.dashboard) as cluster:
+    with StopSignals() as signals, connect(config.address, roles.cpus, config.dashboard) as cluster:
+        signals.listen()  # again, since Ray sets a handler of its own
         token = f" (it asks for the token in {cluster.token_path})" if cluster.token_path else ""
         message = f"Ray dashboard: {cluster.dashboard}{token}" if cluster.dashboard else None
         recorder.event("connected", message, pid=os.getpid(), dashboard=cluster.dashboard)
@@ -157,42 +149,10 @@ def _supervised(
 
 
 def _run(job: Coroutine[Any, Any, T]) -> T:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:  # a notebook's own loop holds this thread
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, job).result()
-    try:
+    if asyncio._get_running_loop() is None:
         return asyncio.run(job)
-    except _Signalled as signalled:
-        raise Stopped(signalled.args[0]) from None
-
-
-class _Signalled(Exception):
-    """A KeyboardInterrupt would tear down the event loop before the journal is flushed."""
-
-
-@contextlib.contextmanager
-def _stop_signals() -> Iterator[asyncio.Future[Any]]:
-    loop = asyncio.get_running_loop()
-    stopped: asyncio.Future[Any] = loop.create_future()
-
-    def stop(number: int) -> None:
-        if not stopped.done():
-            stopped.set_exception(_Signalled(number))
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.getsignal(number) for number in numbers}
-    for number in numbers:
-        loop.add_signal_handler(number, stop, number)
-    try:
-        yield stopped
-    finally:
-        for number, handler in before.items():
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own loop holds this one
+        return thread.submit(asyncio.run, job).result()
 
 
 def _note_changes(folder: RunFolder, step: int, now: dict[str, Any], recorder: Recorder) -> None:

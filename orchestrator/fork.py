@@ -35,13 +35,17 @@ def find_origin(spec: str) -> tuple[RunFolder, int]:
 
 
 def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) -> None:
-    """Built aside and renamed into place. Files are never changed, so the two runs can share them by hard links."""
-    child.root.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{child.root.name}.", dir=child.root.parent) as folder:
-        aside = RunFolder(Path(folder, "run"))
+    """Files are never changed, so the two runs can share them by hard links.
+
+    It is built in a hidden folder inside the child, which may be a mount point, and `run.json` moves up last.
+    """
+    with child.owned(), tempfile.TemporaryDirectory(prefix=".fork-", dir=child.root) as folder:
+        if child.identity.exists():
+            return  # another process was quicker
+        aside = RunFolder(Path(folder))
         shared = [
             *(Log(parent.experience).path(step) for step in range(version)),
-            *(path for path in parent.weights.glob("[0-9]*/*") if int(path.parent.stem) <= version),
+            *(path for path in parent.weights.glob("[0-9]*/[!.]*") if int(path.parent.stem) <= version),
             *(path for path in parent.eval.glob("*/version-*") if int(path.stem.partition("-")[2]) <= version),
             *(path for path in Checkpoints(parent.checkpoints).path(version).rglob("*") if path.is_file()),
         ]
@@ -55,4 +59,5 @@ def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) 
         lines = [json.dumps(line) + "\n" for line in read_lines(parent.metrics) if line["step"] < version]
         aside.metrics.write_text("".join(lines))
         aside.write_identity(prepared, {"id": (parent.read_identity() or {})["id"], "version": version})
-        aside.root.rename(child.root)
+        for path in sorted(aside.root.iterdir(), key=lambda path: path == aside.identity):
+            path.rename(child.root / path.name)

@@ -1,14 +1,20 @@
-"""The files that are appended to as a run goes: metrics, events and the timeline. Training never depends on them."""
+"""The files that are appended to as a run goes: metrics, events and the timeline. Training never depends on them.
+
+An event or a stretch that the disk refuses is left out, so that its error never hides the one that ends the run.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import json
+import os
 import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.specs import RunPaths
+from orchestrator.errors import OffbeatError
 from orchestrator.terminal import Terminal
 
 if TYPE_CHECKING:
@@ -43,7 +49,8 @@ class Recorder:
         if message:
             self._terminal.say(message)
         if self._paths:
-            _append(self._paths.events, [{"time": time.time(), "event": kind, "message": message, **fields}])
+            with contextlib.suppress(OffbeatError):
+                _append(self._paths.events, [{"time": time.time(), "event": kind, "message": message, **fields}])
         elif details := fields.get("details"):
             self._terminal.say(details)
 
@@ -75,7 +82,8 @@ class Recorder:
     def write_timeline(self) -> None:
         stretches, self._stretches = self._stretches, {}
         if self._paths:
-            _append(self._paths.timeline, [each for own in stretches.values() for each in own])
+            with contextlib.suppress(OffbeatError):
+                _append(self._paths.timeline, [each for own in stretches.values() for each in own])
 
 
 def _append(path: Path, lines: list[dict[str, Any]]) -> None:
@@ -83,10 +91,19 @@ def _append(path: Path, lines: list[dict[str, Any]]) -> None:
         with path.open("a") as file:
             file.write("".join(json.dumps(line) + "\n" for line in lines))
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+        with contextlib.suppress(OSError):
+            _trim(path)
+        raise OffbeatError(
+            f"Cannot write {path}: {error.strerror}. Free some space or mend the disk; the same command then resumes "
+            "the run."
+        ) from None
 
 
 def _trim(path: Path) -> None:
-    if path.exists() and not (data := path.read_bytes()).endswith(b"\n"):
-        with path.open("r+b") as file:
-            file.truncate(data.rfind(b"\n") + 1)
+    """Remove a last line that was cut short. The timeline of a long run is large, so it is read from its end."""
+    with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+        size = whole = file.seek(0, os.SEEK_END)
+        while whole and os.pread(file.fileno(), 1, whole - 1) != b"\n":
+            whole -= 1
+        if whole < size:
+            file.truncate(whole)

@@ -1,0 +1,59 @@
+"""Ctrl-C and SIGTERM. The first ends the run in order, and later ones do not interrupt that."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import threading
+from typing import Any, NoReturn
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended the run, after the journal was flushed."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class _Signalled(Exception):
+    """A KeyboardInterrupt would tear down the event loop before the journal is flushed."""
+
+
+class StopSignals:
+    """Before `wait` is called a signal raises `Stopped` at once. From then on it ends that wait."""
+
+    def __enter__(self) -> StopSignals:
+        main = threading.current_thread() is threading.main_thread()
+        self._before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        self._number: int | None = None
+        self._waiter: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self.listen()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._number is not None and isinstance(error, Exception):
+            raise Stopped(self._number) from None  # a signal to the whole process group also kills actors
+        if isinstance(error, SystemExit) and self._waiter is None:
+            raise Stopped(signal.SIGTERM) from None  # Ray's handler, while Ray starts
+
+    def listen(self) -> None:
+        for number in self._before:
+            signal.signal(number, self._handle)
+
+    async def wait(self) -> NoReturn:
+        self._waiter = asyncio.get_running_loop(), asyncio.Event()
+        await self._waiter[1].wait()
+        raise _Signalled
+
+    def _handle(self, number: int, frame: Any) -> None:
+        if self._number is not None:
+            return
+        self._number = number
+        if self._waiter is None:
+            raise Stopped(number)
+        loop, stop = self._waiter
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so the run is ending anyway
+            loop.call_soon_threadsafe(stop.set)
