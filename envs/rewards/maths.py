@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from envs.config import EnvConfig
 from envs.pool import Pool
@@ -29,37 +29,60 @@ _IN_PROSE = re.compile(
 )
 # Words that change the value before them, and so are no unit.
 _OPERATORS = re.compile(
-    r"\b(?:or|not|pi|sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|half|halves|(?:third|fourth|fifth|tenth)s?|"
-    rf"{_SCALE})\b",
+    r"\b(?:or|not|plus|minus|below zero|pi|sqrt|sin|cos|tan|log|ln|exp|squared|cubed|factorial|half|halves|"
+    rf"(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?|(?:{_SCALE})(?:th)?s?)\b|^ *[eikxyz]+ *$",
     re.I,
 )
+# Any other two small letters are a product, as in `3 ab`.
+_SHORT_WORDS = "cm|km|kg|mm|ml|mg|ms|ft|in|yd|mi|lb|oz|hr|am|pm|sq|cu|of"
 _UNIT = re.compile(
-    r"(?<=[\d})])(?: +[A-Za-z]{2}|[A-Za-z]{5}|(?:cm|km|kg|mm|ml|mph)\b)(?:[A-Za-z '/,-]|\^\{?[23]\}?$)*$"
+    rf"(?<=[\d}})])(?: +(?![a-z]{{2}}\b)[A-Za-z]{{2}}|[A-Za-z]{{5}}| *(?:{_SHORT_WORDS}|mph)\b)"
+    r"(?:[A-Za-z '/,-]|\^\{?[23]\}?$)*$"
 )
+_WORKED_SUM = re.compile(r"^[-+*/×÷\d., ()]+= ?(?!.*(?<![\\A-Za-z])[A-Za-z](?![A-Za-z]))")  # not `1 = x + y`
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mathrm|mathbf|mbox)\s?\{([^{}]*)\}")
 _TEXT_UNIT = re.compile(r"(?<=[\d})])\s?\\(?:text|textrm|mathrm|mbox)\s?\{([A-Za-z ./]+)\}(?:\^\{?[23]\}?)?$")
 _CLAUSE_END = re.compile(r"(?<!\\)[.!](?:\s|$)|,? (?:because|since|which|so)\b| \([A-Za-z]{2}")
-# The parser would misread these: two numbers side by side, a number in another base, a time of day, a date.
-_NOT_ALGEBRA = re.compile(r"(?<![\w^])\d+ \d+(?![\d/])|\d_|\d:\d\d(?!\d)|\d\.\d+\.\d")
+# The parser would misread these: two numbers side by side, another base, a time of day, a date, endless digits.
+_NOT_ALGEBRA = re.compile(r"(?<![\w^])\d+ \d+(?![\d/])|\d_|\d:\d\d(?!\d)|\d\.\d+\.\d|\d ?\\[lc]?dots")
+_SET, _ORDERED = re.compile(r"(?:\\left)?\\\{"), re.compile(r"(?:\\left)?[(\[]")
 
 
-def _tidy(answer: str) -> str:
-    """Without currency, delimiters, emphasis, spacing and a trailing unit."""
+class Answer(NamedTuple):
+    value: str
+    unit: str = ""
+
+
+def _tidy(answer: str) -> Answer:
+    """Without currency, delimiters, emphasis and spacing, and with a trailing unit set apart."""
     answer = answer[:LONGEST].replace("−", "-").replace("{,}", ",").replace("\\%", "%")
-    answer = re.sub(r"\\?[$€£¥]|\\[()\[\]!]|\^\{?\\circ\}?|°|(?<!\w)\*\*|\*\*(?![\d(])", "", answer)
+    answer = re.sub(r"\\?[$€£¥]|\\[()\[\]!]|\^\{?\\circ\}?|°", "", answer)
+    answer = re.sub(r"(?<=[\w)}])\*\*(?=[\d({\\-]|[A-Za-z]\b)", "^", answer).replace("**", "")  # a power, or bold
+    answer = re.sub(r"(\.\d+)(?:\.\.\.|…)", r"\1\\ldots", answer)
     answer = re.sub(r"(?<=\d)(?:\\,|\s)(?=\d{3}(?![\d/]))", "", answer)
-    answer = " ".join(re.sub(r"(?<!\\)\\[,;: ]|~", " ", answer).split()).rstrip(". ")
-    if (unit := _TEXT_UNIT.search(answer)) and not _OPERATORS.search(unit[1]) and unit[1] not in ("i", "e"):
-        answer = answer[: unit.start()]
-    answer = re.sub(r"^[-+*/×÷\d., ()]+= ?", "", answer)  # a worked sum stands for its result
+    answer = " ".join(re.sub(r"(?<!\\)\\[,;: ]|~|\\q?quad", " ", answer).split()).rstrip(". ")
+    unit = ""
+    if (words := _TEXT_UNIT.search(answer)) and not _OPERATORS.search(words[1]):
+        answer, unit = answer[: words.start()], words[1]
+    answer = _WORKED_SUM.sub("", answer)  # it stands for its result
     if _NUMBER.match(bare := " ".join(_TEXT.sub(r" \1", answer).split())):
         answer = bare
     scaled = number.end() if (number := _NUMBER.match(answer)) and number[5] else 0
     if scaled and re.fullmatch(r"( [A-Za-z]+)*", answer[scaled:]) and not _OPERATORS.search(answer[scaled:]):
-        return answer[:scaled]
-    if (unit := _UNIT.search(answer)) and not _OPERATORS.search(unit[0]):
-        answer = answer[: unit.start()]
-    return answer.strip()
+        return Answer(answer[:scaled], answer[scaled:] or unit)
+    if (words := _UNIT.search(answer)) and not _OPERATORS.search(words[0]):
+        answer, unit = answer[: words.start()], words[0]
+    return Answer(answer.strip(), unit)
+
+
+def _same_unit(first: str, second: str) -> bool:
+    """One side names none, or one abbreviates the other: `hrs` is `hours`, and `m` is not `mm`."""
+    letters = (re.sub(r"\b(?:square|sq|cubic|cu)\b|[^a-z]", "", unit.lower()) for unit in (first, second))
+    short, long = sorted(letters, key=len)
+    if not short or len(long) <= 2:
+        return short in ("", long)
+    rest = iter(long)
+    return short[0] == long[0] and all(letter in rest for letter in short.removesuffix("s"))
 
 
 def _number(answer: str) -> Fraction | None:
@@ -74,21 +97,21 @@ def _number(answer: str) -> Fraction | None:
     return value / below if below else None
 
 
-def final_answer(text: str, strict: bool = False, whole: bool = True) -> str:
-    """The reply's answer, or "". A reply that was cut off (not `whole`) has an answer only if it marked one."""
-    answer = marked(text)
-    if answer is not None or strict:
-        return _tidy(answer or "")
-    if answer := announced(text):
-        answer = _tidy(_CLAUSE_END.split(answer, maxsplit=1)[0])
-        if not re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,} ", answer):
+def final_answer(text: str, strict: bool = False, whole: bool = True) -> Answer:
+    """Its value is "" if there is none. A reply that was cut off (not `whole`) has an answer only if it marked one."""
+    said = marked(text)
+    if said is not None or strict:
+        return _tidy(said or "")
+    if said := announced(text):
+        answer = _tidy(_CLAUSE_END.split(said, maxsplit=1)[0])
+        if not re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,} ", answer.value):
             return answer
-        if len(numbers := _IN_PROSE.findall(answer)) == 1 and not re.search(r"\\|\bnot\b", answer):
-            return numbers[0]  # "Answer: she has 18 eggs"
+        if len(numbers := _IN_PROSE.findall(answer.value)) == 1 and not re.search(r"\\|\bnot\b", answer.value):
+            return Answer(numbers[0], answer.unit)  # "Answer: she has 18 eggs"
     if not whole:
-        return ""
+        return Answer("")
     tail = re.sub(r"\\?[$€£¥]", "", text[-10 * LONGEST :]).replace("−", "-").replace("{,}", ",")
-    return _tidy(numbers[-1]) if (numbers := _IN_PROSE.findall(tail)) else ""
+    return _tidy(numbers[-1]) if (numbers := _IN_PROSE.findall(tail)) else Answer("")
 
 
 def _spelling(answer: str) -> str:
@@ -117,6 +140,8 @@ def _plainly_equal(gold: str, answer: str) -> bool | None:
         return True
     if any(map(_NOT_ALGEBRA.search, (gold, answer))) or all(map(_is_word, (gold, answer))):
         return False
+    if any(_SET.match(one) and _ORDERED.match(other) for one, other in ((gold, answer), (answer, gold))):
+        return False
     a, b = _number(gold.removesuffix("%").strip()), _number(answer.removesuffix("%").strip())
     if a is None or b is None:
         return None
@@ -132,8 +157,8 @@ class Math(Reward):
 
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
         golds = [_tidy(marked(gold) or announced(gold) or gold) for gold in accepted_answers(attempt)]
-        answer = final_answer(attempt.reply.final, self.strict, attempt.reply.finish_reason != "length")
-        for gold in golds if answer else ():
+        answer, unit = final_answer(attempt.reply.final, self.strict, attempt.reply.finish_reason != "length")
+        for gold in [gold.value for gold in golds if answer and _same_unit(gold.unit, unit)]:
             equal = _plainly_equal(gold, answer)
             if equal is None:
                 equal = await pool.call(self, gold, answer, timeout=env.reward_timeout)

@@ -53,6 +53,15 @@ RIGHT = [
     (r"\text{East}", r"\boxed{east}"),
     ("101_2", r"\boxed{101_{2}}"),
     ("4", r"<think>\boxed{3}</think>\boxed{4}"),
+    ("(x+1)^2", r"\boxed{(x+1)**2}"),
+    ("5", r"\boxed{**5** apples}"),
+    ("5", r"\boxed{5 ft}"),
+    ("5", r"\boxed{5 GB}"),
+    ("5 cm", r"\boxed{5 \text{ centimeters}}"),
+    ("5 hrs", "The answer is 5 hours."),
+    (r"12 \text{ in}^2", r"\boxed{12 \text{ square inches}}"),
+    ("3 pm", r"\boxed{3 \text{ P.M.}}"),
+    ("3ab", r"\boxed{3 ab}"),
 ]
 WRONG = [
     ("315", r"\boxed{315} no, \boxed{316}"),
@@ -92,6 +101,24 @@ WRONG = [
     ("4:30", r"\boxed{2:15}"),
     ("0", r"\boxed{}"),
     ("0", r"\boxed{0/0}"),
+    ("5 cm", r"\boxed{5 km}"),
+    (r"5 \text{ m}", r"\boxed{5 \text{ mm}}"),
+    ("5 hours", "The answer is 5 minutes."),
+    ("3:30 pm", r"\boxed{3:30 \text{ a.m.}}"),
+    ("2", r"\boxed{2 xy}"),
+    ("3", r"\boxed{3 ab}"),
+    ("2", r"\boxed{2\mathrm{x}}"),
+    ("5", r"\boxed{5\text{k}}"),
+    ("5", r"\boxed{5 \text{ hundredths}}"),
+    ("5", "The answer is 5 millions"),
+    ("5", r"\boxed{5 \text{ below zero}}"),
+    ("2x+2", r"\boxed{(x+1)**2}"),
+    ("2x", r"\boxed{2**x}"),
+    ("1 = x^2+y^2", r"\boxed{4 = x^2+y^2}"),
+    ("11", r"\boxed{5 \quad 6}"),
+    ("0.3", r"\boxed{0.3...}"),
+    ("0.33", r"\boxed{0.33\ldots}"),
+    ("(1,2)", r"\boxed{\{1,2\}}"),
 ]
 
 
@@ -111,7 +138,7 @@ def test_it_agrees_with_the_published_labels_of_gsm8k_solutions(public_data):
             labels.append(float(sample["is_correct"]))
     got = rewards("math", pairs, processes=1)
     assert len(labels) == 5276
-    assert sum(mark == label for mark, label in zip(got, labels, strict=True)) >= 0.999 * 5276
+    assert sum(mark == label for mark, label in zip(got, labels, strict=True)) == 5276
     for (entry, text), mark in zip(pairs, got, strict=True):
         if mark:
             assert Fraction(text.rpartition("A: ")[2].replace(",", "")) == Fraction(entry.answer.replace(",", ""))
@@ -150,7 +177,7 @@ def test_a_row_with_no_answer_is_unscored():
 
 @given(st.integers(-(10**30), 10**30), st.sampled_from(["\\boxed{{{:,}}}", "#### {}", "so it is {:,}.", "A: {} cats"]))
 def test_any_integer_is_read_back(number, form):
-    assert int(final_answer(form.format(number)).replace(",", "")) == number
+    assert int(final_answer(form.format(number)).value.replace(",", "")) == number
 
 
 def test_degenerate_replies_take_little_time():
