@@ -37,7 +37,7 @@ _RUNNER = Path(__file__).with_name("sandbox_runner.py").read_text()
 @dataclass(frozen=True)
 class Result:
     ending: str  # passed, failed, timeout or output (it printed too much)
-    output: str  # standard output and error together
+    output: str  # standard output and, with `errors`, standard error
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ class Sandbox:
                 "or set env.sandbox=unsafe to run that code with your own rights."
             )
 
-    async def run(self, pieces: Sequence[str], tests: str | None = None, entry: str = "", stdin: str = "") -> Result:
+    async def run(
+        self, pieces: Sequence[str], tests: str | None = None, entry: str = "", stdin: str = "", errors: bool = True
+    ) -> Result:
         """Run `pieces` of source in one namespace, then `tests`. Raises TaskError only if the sandbox itself failed."""
         token = secrets.token_hex(16)
         as_root = self.isolated and os.geteuid() == 0
@@ -62,6 +64,7 @@ class Sandbox:
             "tests": tests,
             "entry": entry,
             "stdin": stdin,
+            "errors": errors,
             "token": token,
             "memory": self.memory_mb << 20,
             "file_size": SCRATCH_LIMIT,

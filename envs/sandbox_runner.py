@@ -9,6 +9,7 @@ import json
 import os
 import resource
 import sys
+from types import FunctionType
 
 
 def _confine(request: dict) -> None:
@@ -54,12 +55,23 @@ def _test(tests: str, entry: str, scope: dict) -> None:
             unittest.defaultTestLoader.loadTestsFromTestCase(value).run(result)
             assert result.wasSuccessful() and not result.skipped, result.failures + result.errors
         elif isinstance(value, type) and name.startswith("Test"):
-            for method in (method for method in vars(value) if method.startswith("test")):
-                getattr(value(), method)()
+            for method in dir(value):
+                if method.startswith("test") and callable(getattr(value, method)):
+                    _finish(getattr(value(), method)())
         elif name == "check" and entry:
-            value(scope[entry])
-        elif name.startswith("test") and hasattr(value, "__code__") and not value.__code__.co_argcount:
-            value()
+            _finish(value(scope[entry]))
+        elif name.startswith("test") and _needs_no_arguments(value):
+            _finish(value())
+
+
+def _needs_no_arguments(value: object) -> bool:
+    return isinstance(value, FunctionType) and value.__code__.co_argcount <= len(value.__defaults__ or ())
+
+
+def _finish(result: object) -> None:
+    """An `async` test has done nothing until it is awaited."""
+    if hasattr(result, "cr_frame"):
+        __import__("asyncio").run(result)  # slow to import
 
 
 def _run(request: dict) -> None:
@@ -85,7 +97,7 @@ def main() -> None:
     _confine(request)
     _feed(request.pop("stdin"))
     report, token, write, leave, getpid = os.dup(2), request.pop("token").encode(), os.write, os._exit, os.getpid
-    os.dup2(1, 2)
+    os.dup2(1 if request["errors"] else os.open(os.devnull, os.O_WRONLY), 2)
     pid = getpid()
     write(report, b"<started>")
     try:

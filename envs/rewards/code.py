@@ -104,18 +104,34 @@ class Code(Reward):
         if not isinstance(tests, str) or not tests.strip():
             raise TaskError(f"{place} has no usable tests. Give Python source, or a list of {{input, output}}.")
         try:
-            ast.parse(tests)
+            tree = ast.parse(tests)
         except (SyntaxError, ValueError) as error:
             raise TaskError(f"the tests of {place} are not Python ({error}). Correct them.") from None
-        if not entry and "def check(" in tests and tests.count("check(") == 1:
-            raise TaskError(f"the tests of {place} never call `check`. Add an `entry_point` column.")
+        for name in _uncalled(tree):
+            if name == "check" and not entry:
+                raise TaskError(f"the tests of {place} never call `check`. Add an `entry_point` column.")
+            if name.startswith("test"):
+                raise TaskError(f"the tests of {place} never call `{name}`, which needs arguments. Add the calls.")
         return tests
+
+
+def _uncalled(tests: ast.Module) -> list[str]:
+    """The functions that need arguments, and that the tests define but never use."""
+    used = {node.id for node in ast.walk(tests) if isinstance(node, ast.Name)}
+    return [
+        node.name
+        for node in tests.body
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        and node.name not in used
+        and all("mark." in ast.unparse(each) for each in node.decorator_list)  # any other decorator may supply them
+        and (node.name == "check" or len(node.args.args) > len(node.args.defaults))
+    ]
 
 
 async def _run_cases(sandbox: Sandbox, code: str, cases: list[dict[str, Any]]) -> Result:
     """The expected output never enters the sandbox."""
     for case in cases:
-        result = await sandbox.run([code], stdin=str(case["input"]))
+        result = await sandbox.run([code], stdin=str(case["input"]), errors=False)
         if result.ending != "passed":
             break
         if result.output.split() != str(case["output"]).split():

@@ -77,14 +77,27 @@ def test_tests_that_are_only_defined_are_still_run():
         f"class TestAdd:\n    def test_add(self):\n        {TESTS}",
         f"if __name__ == '__main__':\n    {TESTS}",
         f"import unittest\nclass T(unittest.TestCase):\n    def test_add(self):\n        {TESTS}\nunittest.main()",
+        f"async def test_add():\n    {TESTS}",
+        f"class TestAdd:\n    async def test_add(self):\n        {TESTS}",
+        f"class Base:\n    def test_add(self):\n        {TESTS}\nclass TestAdd(Base): pass",
+        "def test_add(a=2):\n    assert add(a, 3) == 5",
+        "def test_add(a):\n    assert add(a, 3) == 5\ntest_add(2)",
+        "def two(test): return lambda: test(2)\n@two\ndef test_add(a):\n    assert add(a, 3) == 5",
     ]
-    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (ADD, SUBTRACT)]) == [1, 0] * 6
+    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (ADD, SUBTRACT)]) == [1, 0] * 12
 
 
 @needs_sandbox
 def test_cases_of_input_and_output():
     entry = row(tests=[{"input": "2 3\n", "output": "5\n"}, {"input": "1 1", "output": "2"}])
     assert rewards("code", [(entry, "print(sum(map(int, input().split())))\nexit()"), (entry, "print(5)")]) == [1, 0]
+
+
+@needs_sandbox
+def test_standard_error_is_no_part_of_a_programs_answer():
+    entry = row(tests=[{"input": "", "output": "5"}])
+    replies = ["import sys; print('debug', file=sys.stderr); print(5)", "import sys; print(5, file=sys.stderr)"]
+    assert rewards("code", [(entry, reply) for reply in replies]) == [1, 0]
 
 
 @needs_sandbox
@@ -105,8 +118,8 @@ def test_exiting_printing_and_looping_score_zero():
 
 @needs_sandbox
 def test_unusable_tests_are_unscored():
-    broken = ["", None, "assert (", "def check(f):\n    assert False"]
-    assert rewards("code", [(row(tests=tests), ADD) for tests in broken]) == [None] * 4
+    broken = ["", None, "assert (", "def check(f):\n    assert False", "def test_add(fixture):\n    assert False"]
+    assert rewards("code", [(row(tests=tests), ADD) for tests in broken]) == [None] * 5
 
 
 @needs_sandbox
