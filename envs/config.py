@@ -1,4 +1,4 @@
-"""Settings of environments and of the processes that run rewards."""
+"""Settings of the prompts to train on, of environments, and of the processes that run rewards."""
 
 from __future__ import annotations
 
@@ -6,10 +6,30 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from envs.data_config import DataConfig
 from envs.protocol import TaskError
 
-__all__ = ["DataConfig", "EnvConfig"]
+
+@dataclass
+class DataConfig:
+    train: Any = None  # one source or a list of them; a source is a string or a mapping
+    prompt_key: str | None = None  # this and the next three hold for every source that does not set its own
+    answer_key: str | None = None
+    system_prompt: str | None = None
+    prompt_template: str | None = None  # `{prompt}` and `{column}` are filled in; other braces stay
+    max_prompt_tokens: int | None = None  # after the chat template; by default whatever leaves room for a reply
+    on_long_prompt: Literal["skip", "error"] = "skip"
+    epochs: int | None = None  # None repeats the data for as long as the run lasts
+    shuffle: bool = True
+
+    def validate(self) -> None:
+        if self.train in (None, "", [], {}):
+            raise TaskError("data.train: no data is named. Set it to a file, such as train.jsonl.")
+        for key in ("max_prompt_tokens", "epochs"):
+            value = getattr(self, key)
+            if value is not None and not value >= 1:
+                raise TaskError(f"data.{key}: {value} is out of range. Use 1 or more, or null for no limit.")
+        if self.on_long_prompt not in ("skip", "error"):
+            raise TaskError(f"data.on_long_prompt: {self.on_long_prompt!r} is unknown. Use skip or error.")
 
 
 @dataclass
@@ -19,7 +39,7 @@ class EnvConfig:
     options: dict[str, Any] = field(default_factory=dict)  # keyword arguments of that class or factory
     tools: list[str] = field(default_factory=list)  # file.py:function, or the built-in `python`
     max_turns: int = 8
-    timeout: float = 1800.0  # seconds for a whole episode
+    timeout: float = 1800.0  # seconds that an episode waits for its environment and reward, in all
     step_timeout: float = 60.0  # seconds for one reset, step or tool call
     reward_timeout: float = 30.0  # seconds for one call of a reward, from when it starts
     processes: int = 4  # rewards, and sandboxed programs, that one worker computes at once

@@ -25,7 +25,9 @@ from envs.task import Task
 from envs.thinking import split_thinking
 from envs.tools import Toolbox
 
-ABANDONED = 2  # a session unused for this many times env.timeout is freed
+# Seconds, on top of env.timeout, after which an unused session is freed. That limit leaves out the time spent sampling,
+# so by itself it says nothing about how long a live episode may stay away.
+ABANDONED = 3600.0
 SCORED_AT_ONCE = 256  # by score_rows
 
 
@@ -155,7 +157,7 @@ class EnvWorker:
         state = self._sessions[name]
         if state.expiry:
             state.expiry.cancel()
-        state.expiry = asyncio.get_running_loop().call_later(ABANDONED * self.task.env.timeout, self._free, name)
+        state.expiry = asyncio.get_running_loop().call_later(ABANDONED + self.task.env.timeout, self._free, name)
 
     def _free(self, name: str) -> None:
         """Forget the session now, and close its environment in the background: nobody waits for a slow `close`."""

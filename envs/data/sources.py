@@ -15,10 +15,10 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from envs.config import DataConfig
 from envs.data.dataset import Dataset
 from envs.data.readers import FORMATS, hub_parts, is_pattern, read_files, read_function, read_gym, read_hub
 from envs.data.shape import TEMPLATE_PARTS, Shape
-from envs.data_config import DataConfig
 from envs.protocol import TaskError
 from envs.usercode import names_code
 

@@ -4,9 +4,9 @@ import tracemalloc
 
 import pytest
 
+from envs.config import DataConfig
 from envs.data import absolute, load_source, load_sources
 from envs.data.readers import hub_parts
-from envs.data_config import DataConfig
 from envs.protocol import Row, TaskError
 
 

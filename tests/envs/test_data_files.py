@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from envs.config import DataConfig
 from envs.data import limits, load_sources
-from envs.data_config import DataConfig
 from envs.protocol import TaskError
 
 ROWS = [

@@ -161,7 +161,7 @@ def test_a_hung_step_has_a_deadline_and_blocks_nobody(path):
         assert "env.step_timeout" in (await hung).error
         assert (await worker.step(other, 1, reply())).messages == user("count 2")
 
-    with_worker(build(None, name=f"{path}:Counter", step_timeout=1), scenario)
+    with_worker(build(None, name=f"{path}:Counter", step_timeout=3), scenario)
 
 
 def test_after_a_crash_the_neighbours_start_again_in_a_new_process(path):
@@ -175,7 +175,17 @@ def test_after_a_crash_the_neighbours_start_again_in_a_new_process(path):
     with_worker(build(None, name=f"{path}:Counter"), scenario)
 
 
-def test_ended_and_abandoned_sessions_are_closed(path, tmp_path):
+def test_a_turn_that_takes_longer_to_sample_than_the_timeout_keeps_its_session(path):
+    async def scenario(worker):
+        session = await opened(worker)
+        await asyncio.sleep(0.1)
+        assert (await worker.step(session, 0, reply())).messages == user("count 1")
+
+    with_worker(build(None, name=f"{path}:Counter", timeout=0.01), scenario)
+
+
+def test_ended_and_abandoned_sessions_are_closed(path, tmp_path, monkeypatch):
+    monkeypatch.setattr("envs.worker.ABANDONED", 0.0)
     log = tmp_path / "log"
     log.touch()
 
@@ -188,7 +198,7 @@ def test_ended_and_abandoned_sessions_are_closed(path, tmp_path):
         with pytest.raises(SessionLost):
             await worker.step(abandoned, 0, reply())
 
-    with_worker(build(None, name=f"{path}:Counter", options={"log": str(log)}, timeout=0.2), scenario)
+    with_worker(build(None, name=f"{path}:Counter", options={"log": str(log)}, timeout=1), scenario)
 
 
 def test_tools_answer_calls_and_the_environment_answers_the_rest(path):
