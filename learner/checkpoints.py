@@ -6,7 +6,6 @@ So a checkpoint under its own name was once whole, and its manifest tells whethe
 from __future__ import annotations
 
 import json
-import os
 import re
 import shutil
 from pathlib import Path
@@ -14,6 +13,7 @@ from pathlib import Path
 import xxhash
 
 from learner.config import LearnerError
+from weight_sync.chain import sync_path
 
 MANIFEST = "manifest.json"
 _PUBLISHED = re.compile(r"version-(\d+)")
@@ -55,11 +55,11 @@ class Checkpoints:
         files = {str(path.relative_to(staged)): {"bytes": path.stat().st_size, "xxh3": _digest(path)} for path in paths}
         (staged / MANIFEST).write_text(json.dumps({"version": version, "files": files}, indent=1))
         for path in (*paths, staged / MANIFEST, staged):
-            _flush(path)
+            sync_path(path)
         if self.path(version).exists():
             self._remove(version)
         staged.rename(self.path(version))
-        _flush(self.folder)
+        sync_path(self.folder)
         self._damaged.discard(version)
 
     def damage(self, version: int, *, checksums: bool = True) -> str | None:
@@ -122,11 +122,3 @@ def _digest(path: Path) -> str:
         while block := file.read(1 << 22):
             digest.update(block)
     return digest.hexdigest()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
