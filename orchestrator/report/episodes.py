@@ -64,8 +64,8 @@ def read_episodes(folder: RunFolder, decode: Decoder | None) -> dict[str, Any]:
     if not whole:
         shown = len({group["step"] for group in groups} - {None})
         notes.append(
-            f"A sample: {len(groups):,} groups, from {shown:,} of {len(steps):,} steps and from any evaluations. "
-            "Dropped and unscored episodes are picked on purpose. All episodes are in the run's Parquet files."
+            f"A sample: {len(groups):,} groups, from {shown:,} of {len(steps):,} steps and from evaluations. "
+            "It favours dropped and unscored episodes. The run's Parquet files hold them all."
         )
     if damaged:
         notes.append(f"These files cannot be read: {shorten(', '.join(damaged), 500)}.")
