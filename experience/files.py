@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import uuid
 from pathlib import Path
 
 from experience.config import StoreError
+
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 def write_once(path: Path, data: bytes | memoryview, replace: bool = False) -> None:
@@ -20,6 +23,11 @@ def write_once(path: Path, data: bytes | memoryview, replace: bool = False) -> N
             os.fsync(file.fileno())
         (os.replace if replace else os.link)(aside, path)
     except OSError as error:
+        if error.errno in _NO_LINKS and not replace and aside.exists():
+            raise StoreError(
+                f"{path}: this file system has no hard links, which keep a file from being written twice. Set run.dir "
+                "to a local disk or a network file system, not a mounted bucket."
+            ) from None
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         aside.unlink(missing_ok=True)

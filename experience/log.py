@@ -7,7 +7,7 @@ replay needs besides: how the groups were batched, and the settings in force.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,12 +60,10 @@ class Log:
         """Those that the step trained, and those dropped since the step before."""
         return from_table(read_table(self.path(step)))
 
-    def tables(self, columns: list[str] | None = None) -> Iterator[tuple[Path, pa.Table]]:
-        for path in sorted(self.folder.glob("[a-z]*.parquet")):
-            yield path, read_table(path, columns)
-
-    def settled_ids(self) -> set[int]:
-        return {group_id for _, table in self.tables(["group_id"]) for group_id in table["group_id"].to_pylist()}
+    def settled_ids(self, steps: int | None = None) -> set[int]:
+        """Of the whole log, or of its first `steps` commits."""
+        paths = self.folder.glob("[a-z]*.parquet") if steps is None else map(self.path, range(steps))
+        return {group_id for path in paths for group_id in read_table(path, ["group_id"])["group_id"].to_pylist()}
 
 
 def write_table(path: Path, table: pa.Table) -> None:

@@ -241,12 +241,13 @@ class Store:
             return
         self._drop(flight, reason)
         per_step = self.config.groups_per_step
+        most_filtered = self.config.max_filtered or _FILTERED_STEPS * per_step
         if self._unscored_in_a_row >= max(_LEAST_UNSCORED, 2 * per_step):
             self.failure = self.failure or StoreError(
                 f"Nothing is being scored: {self._unscored_in_a_row} groups in a row got no reward. The last error: "
                 f"{group.episodes[0].outcome.info.get('error')} Try the reward alone with `offbeat score`."
             )
-        elif self._dropped_in_a_row >= (self.config.max_filtered or _FILTERED_STEPS * per_step):
+        elif reason is DropReason.FILTERED and self._dropped_in_a_row >= most_filtered:
             self.failure = self.failure or StoreError(
                 f"Every group is being filtered: {self._dropped_in_a_row} in a row had equal scores (the last: "
                 f"{group.episodes[0].outcome.reward}). Use prompts that the model sometimes solves, or raise "

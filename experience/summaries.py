@@ -11,6 +11,8 @@ import numpy as np
 
 from experience.records import Episode, Group
 
+_PASS = 1 - 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
+
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     """`groups` is what the step's commit holds. A figure with nothing to measure is left out."""
@@ -51,7 +53,7 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, float]:
     samples = max(map(len, by_prompt))
     passes = {}
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0}):
-        failing = [(sum(reward < 1 for reward in each), len(each)) for each in by_prompt if len(each) >= k]
+        failing = [(sum(reward < _PASS for reward in each), len(each)) for each in by_prompt if len(each) >= k]
         passes[f"pass@{k}"] = float(np.mean([1 - math.comb(bad, k) / math.comb(count, k) for bad, count in failing]))
     return {**metrics, **_episode_metrics(episodes), **passes}
 

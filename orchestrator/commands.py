@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experience.log import read_table
+from experience.log import Log, read_table
+from learner.checkpoints import Checkpoints
 from orchestrator.errors import OffbeatError, plain_errors
 from orchestrator.fork import find_origin, fork
 from orchestrator.preparation import Prepared, prepare
@@ -42,7 +43,8 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | Non
     terminal = Terminal()
     prepared, folder, origin = _checked(load_recipe(recipe, overrides), terminal)
     if (version := folder.finished_at(prepared)) is not None:
-        terminal.say(f"This run is finished: {version} steps. Nothing was changed. To train on, raise run.steps.")
+        limits = "data.epochs (and run.steps, if it is set)" if prepared.order.epochs else "run.steps"
+        terminal.say(f"This run is finished: {version} steps. Nothing was changed. To train on, raise {limits}.")
     else:
         from orchestrator.controller import run_training
 
@@ -102,18 +104,42 @@ def export(
     source = folder.source_model(model)
     from weight_sync.export import export as write
 
-    write(source, folder.read_recipe().weight_sync, chain, version, Path(out), merge)
+    write(source, folder.read_recipe().weight_sync, chain, version, Path(out).expanduser(), merge)
     return version
 
 
 def _checked(recipe: Recipe, terminal: Terminal) -> tuple[Prepared, RunFolder, tuple[RunFolder, int] | None]:
     folder = RunFolder(Path(str(recipe.run.dir)))
     folder.check_usable()
-    origin = find_origin(recipe.run.from_) if recipe.run.from_ and not folder.identity.exists() else None
+    origin = None
+    if recipe.run.from_ and folder.identity.exists():
+        _check_forked(folder, recipe.run.from_)
+    elif recipe.run.from_:
+        origin = find_origin(recipe.run.from_)
     earlier = origin[0] if origin else folder
     prepared = prepare(recipe, terminal.say, earlier.read_identity() if earlier.has_steps else None)
-    earlier.check_same(prepared)
+    earlier.check_same(prepared, forking=origin is not None)
+    if recipe.data.epochs and not recipe.run.steps:
+        log, version = Log(earlier.experience), origin[1] if origin else None
+        committed = log.count() if version is None else version
+        prepared = replace(prepared, committed=committed, settled=len(log.settled_ids(version)))
     return prepared, folder, origin
+
+
+def _check_forked(folder: RunFolder, spec: str) -> None:
+    """The command that made a fork also resumes it, even once its origin is gone. Any other run is not resumed."""
+    path, forked = Path(spec), (folder.read_identity() or {}).get("forked_from")
+    named = path.parent.name == "checkpoints" and not (path / "run.json").exists()
+    parent = RunFolder(path.parents[1] if named else path)
+    if (
+        not forked
+        or (parent.read_identity() or forked)["id"] != forked["id"]
+        or (named and path != Checkpoints(parent.checkpoints).path(forked["version"]))
+    ):
+        raise OffbeatError(
+            f"run.from: {folder.root} already holds a run, which was not forked from {spec}. "
+            "Set run.dir to a new folder for the fork, or set run.from=null to resume that run."
+        )
 
 
 def _summarise(result: Result, folder: RunFolder, terminal: Terminal) -> None:

@@ -49,13 +49,17 @@ class Prepared:
     advantage: UserCode | None
     objective: UserCode | None
     loop: UserCode | None
+    committed: int = 0  # steps of the run that this one continues; counted only where `data.epochs` gives the steps
+    settled: int = 0  # its groups
 
     @property
     def steps(self) -> int:
         if self.recipe.run.steps or not self.order.epochs:
             return self.recipe.run.steps or _DEFAULT_STEPS
         prompts = self.order.epochs * sum(len(source.prompt_ids) for source in self.order.sources)
-        return math.ceil(prompts / self.recipe.algorithm.groups_per_step)
+        per_step = self.recipe.algorithm.groups_per_step
+        # Earlier steps may have been smaller: a short last one, or those of another `groups_per_step`.
+        return max(math.ceil(prompts / per_step), self.committed + math.ceil((prompts - self.settled) / per_step))
 
     def roles(self, training: bool = True) -> Roles:
         recipe = self.recipe
@@ -110,6 +114,7 @@ def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Pr
     evaluations = {name: _eval_source(recipe, name) for name in recipe.eval.sets}
     task = build_task(recipe, [*datasets, *(dataset for dataset, _ in evaluations.values())])
     advantage, objective, loop = _user_code(recipe)
+    _check_groups(recipe.algorithm, task, say)
 
     config = recipe.model
     if known and config.revision is None and config.name == known["model"]["name"]:
@@ -157,11 +162,23 @@ def _check_extras(recipe: Recipe) -> None:
             raise OffbeatError(f"{key} needs {extra}, which is not installed. Run `pip install 'offbeat[{extra}]'`.")
 
 
+def _check_groups(config: GroupConfig, task: Task, say: Say) -> None:
+    labels = sorted({term.label for terms in task.terms.values() for term in terms})
+    wanted = config.filter_by
+    # An environment names its own rewards, and `label/name` is a reward's extra: both are known only once they run.
+    if wanted and not task.environment and not any(f"{wanted}/".startswith(f"{label}/") for label in labels):
+        raise OffbeatError(
+            f"algorithm.filter_by is {wanted!r}, which labels no reward. Give one of {', '.join(labels)}."
+        )
+    if config.size_at(0) == 1 and config.advantage in ("normalised", "centred", "leave_one_out"):
+        say("Warning: a group of one episode is its own baseline, so its advantage is 0. Raise algorithm.group_size.")
+
+
 def _user_code(recipe: Recipe) -> tuple[UserCode | None, UserCode | None, UserCode | None]:
     specs = recipe.algorithm.advantage, recipe.algorithm.objective, recipe.run.loop or ""
     advantage, objective, loop = (UserCode.read(spec) if names_code(spec) else None for spec in specs)
     if advantage:
-        checked(advantage.load(), np.array([0.0, 1.0]), str(advantage))
+        checked(advantage.load(), np.resize(np.array([0.0, 1.0]), recipe.algorithm.size_at(0)), str(advantage))
     if recipe.algorithm.custom_objective:
         from learner.objectives import Loss
 

@@ -5,7 +5,6 @@ Input paths in a file are relative to that file. Those in overrides, and `run.di
 
 from __future__ import annotations
 
-import copy
 import difflib
 import os
 import re
@@ -17,7 +16,7 @@ from typing import Any, TypeVar
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
 from envs.data import absolute
 from envs.rewards.spec import absolute_code
@@ -32,13 +31,15 @@ RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 BUILT_IN = Path(__file__).resolve().parents[1] / "recipes"
 _SHORT_FORMS = {"model": "name", "data": "train", "algorithm": "name"}  # `model: x` is `model: {name: x}`
 _TRUNCATIONS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_PROSE = ("system_prompt", "prompt_template")  # also inside a source, whose keys have no declared type
+_CONTAINERS: dict[Any, str] = {list: "a list, as in [a, b]", dict: "a mapping, as in {key: value}"}
 _OVERRIDES = "the command line"
 
 
 @plain_errors()
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     if isinstance(recipe, Mapping):
-        tree, place, base, name = copy.deepcopy(dict(recipe)), "the recipe", Path.cwd(), "recipe"
+        tree, place, base, name = _copied(recipe), "the recipe", Path.cwd(), "recipe"
     else:
         path = _find(os.fspath(recipe))
         tree, place, base, name = _read(path), str(path), path.absolute().parent, path.stem
@@ -75,9 +76,20 @@ def structure(kind: type[T], tree: Tree, prefix: str, place: str, overridden: Se
         key = prefix + (getattr(error, "full_key", None) or _culprit(kind, tree))
         place = _OVERRIDES if any(key.startswith(each) for each in overridden) else place
         cause = str(error).partition("\n")[0].rstrip(".")
+        if wanted := _CONTAINERS.get(typing.get_origin(_hint(kind, key.removeprefix(prefix)))):
+            cause = f"it takes {wanted}"
         raise OffbeatError(
             f"{place}: {key} has a wrong value: {cause}. Correct it; docs/recipes.md lists the keys."
         ) from None
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy, in the forms that YAML gives."""
+    if isinstance(value, Mapping):
+        return {key: _copied(each) for key, each in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_copied(each) for each in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _culprit(kind: type, tree: Tree) -> str:
@@ -129,11 +141,11 @@ def _find(name: str) -> Path:
 
 def _read(path: Path) -> Tree:
     try:
-        tree = yaml.load(path.read_bytes(), _Loader)
+        tree = _copied(yaml.load(path.read_bytes(), _Loader))  # an alias must not share what an override changes
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise OffbeatError(f"{path}{line}: not valid YAML: {error.problem}. Correct that line.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise OffbeatError(f"{path}: not readable as YAML ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
     if not isinstance(tree, dict):
         raise OffbeatError(f"{path}: a recipe is a mapping with the keys model, data and reward.")
@@ -145,16 +157,25 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals or not key:
         raise OffbeatError(f"{text}: an override is written key=value, such as learner.lr=1e-6.")
     key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
-    if key.endswith(("system_prompt", "prompt_template")) and value not in ("null", "") and value[0] not in "'\"":
-        return key, value  # prose has colons and braces, which YAML would take for a mapping
+    takes_text = _hint(Recipe, key) in (str, str | None) or key.endswith(_PROSE)
+    if takes_text and value not in ("null", "") and value[0] not in "'\"":
+        return key, value  # YAML would read 2024_01 as a number, `no` as false, and prose with a colon as a mapping
     try:
         return key, yaml.load(value, _Loader)
-    except yaml.YAMLError:
+    except (yaml.YAMLError, ValueError):
         if value.lstrip().startswith(("[", "{")):
             raise OffbeatError(
                 f"{text}: the value is not valid YAML. Close its brackets, or put it in quotes."
             ) from None
         return key, value
+
+
+def _hint(kind: type, key: str) -> Any:
+    """The declared type of a dotted key, if it has one."""
+    hint: Any = kind
+    for name in key.split("."):
+        hint = _fields(hint).get(name) if isinstance(hint, type) and is_dataclass(hint) else None
+    return hint
 
 
 def _assign(tree: Tree, key: str, value: Any) -> None:
@@ -166,10 +187,13 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
             if isinstance(node, dict) and node.get(name) is None:
                 node[name] = {}
             node = node[int(name) if isinstance(node, list) else name]
-        if not parents and last != "reward" and isinstance(node.get(last), dict):
-            node[last].update(_expand({last: value}).get(last, {}))
+        section = None if parents or last == "reward" else _expand({last: value}).get(last)
+        if isinstance(section, dict) and isinstance(node.get(last), dict):
+            node[last].update(section)
         else:
-            node[int(last) if isinstance(node, list) else last] = value
+            node[int(last) if isinstance(node, list) or parents == ["algorithm", "group_size_schedule"] else last] = (
+                value
+            )
     except (TypeError, ValueError, IndexError):
         raise OffbeatError(f"{key}: {'.'.join(names[:-1]) or key} has no such part. Override it whole.") from None
 
@@ -221,15 +245,17 @@ def _remedy(name: str, prefix: str, known: list[str]) -> str:
 
 def _interpolate(tree: Tree, changes: list[tuple[str, Any]], place: str) -> tuple[Tree, list[Any]]:
     """The file and the overrides, still apart, with `${...}` resolved against the two together."""
-    merged = copy.deepcopy(tree)
+    merged = _copied(tree)
     for key, value in changes:
-        _assign(merged, key, copy.deepcopy(value))
+        _assign(merged, key, _copied(value))
     try:
         whole = OmegaConf.create({**merged, "<file>": tree, "<overrides>": [value for _, value in changes]})
         resolved: Any = OmegaConf.to_container(whole, resolve=True)
     except (OmegaConfBaseException, RecursionError) as error:
         key = str(getattr(error, "full_key", "") or "a value").removeprefix("<file>.")
         cause = str(error).partition("\n")[0].rstrip(".")
+        if isinstance(error, UnsupportedValueType):
+            raise OffbeatError(f"{place}: {key}: {cause}. Give plain values, and code as file.py:name.") from None
         raise OffbeatError(f"{place}: {key}: {cause}. For the plain text `${{`, write `\\${{`.") from None
     return resolved["<file>"], resolved["<overrides>"]
 

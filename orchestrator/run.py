@@ -35,11 +35,26 @@ class RolloutSide(Protocol):
     def adopt(self, version: int) -> None: ...
 
 
+class _InTurn:
+    """Only the open step can be filled, so a wait for any other would never end."""
+
+    def __init__(self, store: StoreSide, learner: LearnerGroup, steps: int) -> None:
+        self._store, self._learner, self._steps = store, learner, steps
+
+    def take(self, step: int) -> AsyncIterator[SeatedGroup]:
+        if not step == self._learner.version < self._steps:
+            raise OffbeatError(
+                f"run.loop: take({step}) is out of turn: {self._learner.version} of {self._steps} steps are trained. "
+                "Take the steps that run.steps() gives, each after the run.learner.step() of the one before."
+            )
+        return self._store.take(step)
+
+
 class Run:
     """The handles of a live run, for a loop of your own. Failures, checkpoints and resuming happen behind them."""
 
     def __init__(self, store: StoreSide, learner: LearnerGroup, rollout: RolloutSide, steps: int, books: Books) -> None:
-        self.store: StoreSide = store
+        self.store: StoreSide = _InTurn(store, learner, steps)
         self.learner: LearnerSide = learner
         self.rollout: RolloutSide = rollout
         self._learner, self._steps, self._books = learner, steps, books

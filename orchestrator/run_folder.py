@@ -1,7 +1,7 @@
 """A run folder: whose it is, whether a recipe may go on in it, and whether it is finished.
 
 `run.json` records, by content, all that cannot change without making it another run. Nothing here deletes or
-overwrites anything but `recipe.yaml`, whose earlier forms are in the log.
+overwrites anything but `recipe.yaml`, whose earlier forms are in the log, and the record of a set with no scores.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from actors.specs import RunPaths
 from envs.rewards.user import UserReward
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 _MARKER = "offbeat.json"  # in an exported `model/`: which version it is
+_SET = "set.json"  # beside an evaluation set's scores: what they are scores of
 _RAY_COPY = "/runtime_resources/working_dir_files/"
 
 
@@ -64,6 +67,8 @@ class RunFolder(RunPaths):
             ) from None
 
     def read_recipe(self) -> Recipe:
+        if not self.recipe.exists():
+            raise OffbeatError(f"{self.recipe} is missing. Restore it from a copy.")
         return load_recipe(self.recipe)
 
     def source_model(self, override: str | None = None) -> ModelConfig:
@@ -102,15 +107,28 @@ class RunFolder(RunPaths):
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             raise OffbeatError(f"run.dir: {existing} is not a folder that can be written. Set another run.dir.")
-        if not self.identity.exists() and any(self.root.glob("[!.]*")):
+        if not self.identity.exists() and any(path.name != "lost+found" for path in self.root.glob("[!.]*")):
             raise OffbeatError(f"run.dir: {self.root} holds files, but no run. Set run.dir to a new or empty folder.")
 
-    def check_same(self, prepared: Prepared) -> None:
+    def check_same(self, prepared: Prepared, forking: bool = False) -> None:
         """A folder whose run never made a step holds nothing that a different one could spoil."""
-        if self.has_steps and (changed := self._differences(prepared)):
+        if not self.has_steps:
+            return
+        changed = " and ".join(self._differences(prepared))
+        if changed and forking:
             raise OffbeatError(
-                f"run.dir: {self.root} holds another run: {' and '.join(changed)} changed. "
+                f"run.from: {changed} changed, and a fork goes on with that of {self.root}. Undo that, or start a "
+                "new run from a model that `offbeat export` has written."
+            )
+        if changed:
+            raise OffbeatError(
+                f"run.dir: {self.root} holds another run: {changed} changed. "
                 "Undo that to resume it, or set run.dir to a new folder."
+            )
+        for name in self._changed_sets(prepared, "rows", "reward"):
+            raise OffbeatError(
+                f"eval.sets.{name}: its rows or its reward changed, and {self.eval / name} holds scores of the old "
+                "ones. Undo that, or give the set a new name."
             )
 
     @contextlib.contextmanager
@@ -131,10 +149,14 @@ class RunFolder(RunPaths):
     def begin(self, prepared: Prepared) -> str:
         """Create the run, or take it up again. Returns its id."""
         self.check_same(prepared)
-        if self.identity.exists() and self._differences(prepared):
+        other_baseline = not self.has_steps and self._changed_sets(prepared, "rows", "reward", "sampling")
+        if self.identity.exists() and (other_baseline or self._differences(prepared)):
             self._set_aside()
         if not self.identity.exists():
             self.write_identity(prepared)
+        for name, record in _eval_records(prepared).items():
+            if not (self._has_scores(name) and (self.eval / name / _SET).exists()):
+                write_once(self.eval / name / _SET, json.dumps(record).encode() + b"\n", replace=True)
         text = to_yaml(prepared.recipe).encode()
         if not self.recipe.exists() or self.recipe.read_bytes() != text:
             write_once(self.recipe, text, replace=True)
@@ -197,6 +219,18 @@ class RunFolder(RunPaths):
         # Rows, prompts and rewards are listed by source, so other data would name them all again.
         return ["data.train"] if "data.train" in changed and "model" not in changed else changed
 
+    def _has_scores(self, name: str) -> bool:
+        return any((self.eval / name).glob("version-*"))
+
+    def _changed_sets(self, prepared: Prepared, *keys: str) -> list[str]:
+        changed = []
+        for name, now in _eval_records(prepared).items():
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                was = json.loads((self.eval / name / _SET).read_bytes())
+                if self._has_scores(name) and any(was.get(key) != now[key] for key in keys):
+                    changed.append(name)
+        return changed
+
     def _set_aside(self) -> None:
         aside = _free(self.root, ".abandoned")
         aside.mkdir()
@@ -210,6 +244,22 @@ def _free(folder: Path, name: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
+def _rows_digest(prompt_ids: NDArray[np.int64]) -> str:
+    return xxhash.xxh64_hexdigest(prompt_ids.astype("<i8").tobytes())
+
+
+def _eval_records(prepared: Prepared) -> dict[str, dict[str, Any]]:
+    task = prepared.task
+    return {
+        each.name: {
+            "rows": [each.dataset.digest, _rows_digest(each.prompt_ids)],
+            "reward": replace(task, terms={each.name: task.terms[each.dataset.name]}).files(),
+            "sampling": {"samples": each.samples, **vars(each.sampling)},
+        }
+        for each in prepared.eval_sets
+    }
+
+
 def _fixed(prepared: Prepared) -> dict[str, Any]:
     """Keys are what a message calls each thing. Evaluation sets may come and go."""
     recipe, task = prepared.recipe, prepared.task
@@ -218,7 +268,7 @@ def _fixed(prepared: Prepared) -> dict[str, Any]:
         source: [type(term.reward).__name__.lower() for term in terms if not isinstance(term.reward, UserReward)]
         for source, terms in training.terms.items()
     }
-    usable = [xxhash.xxh64_hexdigest(source.prompt_ids.astype("<i8").tobytes()) for source in prepared.order.sources]
+    usable = [_rows_digest(source.prompt_ids) for source in prepared.order.sources]
     return {
         "model": prepared.model.fingerprint,
         "model.lora": asdict(recipe.model.lora) if recipe.model.lora.rank else None,
@@ -226,6 +276,8 @@ def _fixed(prepared: Prepared) -> dict[str, Any]:
         "learner.optimizer": recipe.learner.optimizer,
         "run.seed": recipe.run.seed,
         "data.shuffle": recipe.data.shuffle,
+        # A source that has had its epochs drops out of a mixture, so they decide which prompt a group's id names.
+        **({"data.epochs of a mixture": recipe.data.epochs} if len(prepared.datasets) > 1 else {}),
         "data.train": [[each.name, each.digest, each.weight] for each in prepared.datasets],
         "the rows within the prompt limit": usable,
         "reward": built_in,

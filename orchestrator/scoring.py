@@ -24,8 +24,7 @@ def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Itera
         loaded = load_recipe(recipe, overrides)
         rows = _completions(loaded, os.path.abspath(file))
         rewards = _source_rewards(loaded)
-        own = [row.columns.get("source") for row in rows]
-        sources = [name if isinstance(name, str) and name in rewards else next(iter(rewards)) for name in own]
+        sources = [_source(row, rows.place(index), rewards) for index, row in enumerate(rows)]
         scores: dict[int, Score] = {}
         for source in dict.fromkeys(sources):
             rows.reward = rewards[source]
@@ -53,6 +52,17 @@ def _source_rewards(recipe: Recipe) -> dict[str, Any]:
     if all(isinstance(spec, str) and not spec.startswith("reasoning-gym:") for spec in specs):
         return {"": None}  # all share `reward`, so the training data need not be read
     return {dataset.name: dataset.reward for dataset in load_sources(recipe.data)}
+
+
+def _source(row: Row, place: str, rewards: dict[str, Any]) -> str:
+    name, first = row.columns.get("source"), next(iter(rewards))
+    if name in (None, "") or all(spec == rewards[first] for spec in rewards.values()):
+        return first
+    if str(name) not in rewards:
+        raise OffbeatError(
+            f"{place}: `source` is {name!r}, which has no reward here. Give one of {', '.join(rewards)}."
+        )
+    return str(name)
 
 
 def _attempt(row: Row, place: str) -> tuple[Row, str]:

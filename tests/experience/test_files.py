@@ -1,4 +1,5 @@
 import dataclasses
+import errno
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -6,7 +7,7 @@ import pytest
 
 from experience.advantages import settle
 from experience.config import GroupConfig, StoreError
-from experience.files import Lease
+from experience.files import Lease, write_once
 from experience.journal import Journal
 from experience.log import Commit, Log
 from experience.messages import Progress, Report
@@ -113,3 +114,17 @@ def test_step_figures_are_those_of_the_trained_groups():
 def test_pass_at_k_is_the_chance_that_k_of_the_samples_hold_a_right_one():
     metrics = evaluation_metrics([group_of([1.0, 0.0, 0.0, 0.0]), group_of([0.0] * 4)])
     assert [metrics[key] for key in ("reward", "pass@1", "pass@2", "pass@4")] == [0.125, 0.125, 0.25, 0.5]
+
+
+def test_a_file_system_without_hard_links_is_named_as_the_cause(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    monkeypatch.setattr("os.link", refuse)
+    with pytest.raises(StoreError, match="has no hard links"):
+        write_once(tmp_path / "run.json", b"{}")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_weights_that_add_up_to_one_pass_despite_rounding():
+    assert evaluation_metrics([group_of([0.7 + 0.2 + 0.1]), group_of([0.999])])["pass@1"] == 0.5

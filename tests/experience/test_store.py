@@ -223,3 +223,9 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
             for versions in (episode.sampled_versions for episode in group.episodes):
                 assert step - bound <= group.floor <= versions.min() <= versions.max() <= step
                 assert (np.diff(versions) >= 0).all()
+
+
+def test_an_unscored_group_is_not_blamed_on_the_filter():
+    store = open_store(max_filtered=1)
+    finish(store, store.orders("w").assignments[0], rewards=(None,))
+    assert (store.ledger.dropped, store.failure) == ({"unscored": 1}, None)

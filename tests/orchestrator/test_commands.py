@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import offbeat
 from orchestrator.cli import app
+from orchestrator.commands import check
 from orchestrator.terminal import Terminal
 from tests.runs import command, write_lines, write_recipe
 
@@ -39,6 +40,7 @@ def printed(*arguments):
         ("algorithm.advantage=reward.py:score", "algorithm.advantage"),
         ("algorithm.objective=reward.py:score", "asks for `completion`"),
         ("run.loop=reward.py:score", "async def"),
+        ("algorithm.filter_by=scor", "labels no reward. Give one of score"),
         ("run.dir=.", "holds files, but no run"),
         ("run.dir=reward.py/run", "not a folder"),
         ("run.dir=ray/runtime_resources/working_dir_files/_ray_pkg_1/runs/a", "Ray's temporary copy"),
@@ -85,6 +87,26 @@ def test_score_runs_the_reward_on_written_completions(recipe, tmp_path):
     assert [line["reward"] for line in lines] == [1, 0, 0]
     with pytest.raises(offbeat.OffbeatError, match=r"train.jsonl, line 1: no text in a `completion` column"):
         printed("score", recipe, "train.jsonl")
+
+
+def test_score_refuses_a_source_that_the_mixture_does_not_have(recipe, tmp_path):
+    write_lines(tmp_path / "other.jsonl", [{"prompt": "p", "answer": "1"}])
+    mixture = "data.train=[train.jsonl, {path: other.jsonl, name: sums, reward: math}]"
+    rows = [{"completion": "12", "answer": "7", "source": source} for source in (None, "sums", "sum")]
+    lines = printed("score", recipe, write_lines(tmp_path / "tries.jsonl", rows[:2]), mixture)
+    assert [line["reward"] for line in lines] == [1, 0]
+    with pytest.raises(offbeat.OffbeatError, match=r"line 3: `source` is 'sum'.*sums"):
+        printed("score", recipe, write_lines(tmp_path / "tries.jsonl", rows), mixture)
+
+
+def test_an_advantage_function_is_tried_on_a_whole_group(recipe, tmp_path):
+    (tmp_path / "third.py").write_text("def advantage(rewards):\n    return rewards - sorted(rewards)[2]\n")
+    assert printed("check", recipe, "algorithm.advantage=third.py:advantage") == []
+
+
+def test_groups_of_one_are_said_to_teach_nothing(recipe, capsys):
+    check(recipe, ["algorithm.group_size=1"])
+    assert "its advantage is 0" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["export", "audit", "report"])

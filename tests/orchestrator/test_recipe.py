@@ -49,6 +49,9 @@ def load(tmp_path, monkeypatch):
         ("", ["data.train.weight=2"], "data.train has no such part"),
         ("learner: 3", [], "learner is 3. Give a mapping"),
         ("", ["learner=3"], "learner is 3. Give a mapping"),
+        ("learner: {lr: 1}", ["learner=3"], "learner is 3. Give a mapping"),
+        ("", ["env.tools=a.py:f"], "env.tools has a wrong value: it takes a list"),
+        ("", ["run.steps=0x_"], "run.steps has a wrong value"),
         ("run: {steps: 1, steps: 2}", [], "line 4: .*`steps` is given twice"),
         ("run: {steps: [}", [], "line 4: not valid YAML"),
         ("", ["data.system_prompt=Pay ${price}"], r"write `\\\$\{`"),
@@ -92,9 +95,7 @@ def test_the_resolved_recipe_loads_as_itself(load, tmp_path):
         r"data.prompt_template=Cost: \${price} {prompt}",
         "algorithm.group_size_schedule={5: 16}",
     ]
-    recipe = load(
-        "run: {seed: 1, dir: 'runs/seed${run.seed}'}\nrollout: {stop: ['007', 'no', '1e5']}", *overrides
-    )
+    recipe = load("run: {seed: 1, dir: 'runs/seed${run.seed}'}\nrollout: {stop: ['007', 'no', '1e5']}", *overrides)
     assert (recipe.run.dir, recipe.data.prompt_template) == (f"{tmp_path}/runs/seed3", "Cost: ${price} {prompt}")
     (tmp_path / "resolved.yaml").write_text(to_yaml(recipe))
     assert load_recipe(tmp_path / "resolved.yaml") == recipe
@@ -119,3 +120,28 @@ def test_the_quickstart_holds_its_questions_out():
         arithmetic.correct(*case) for case in [("12-5=7", "7", "stop"), ("7", "7", "length"), ("-7", "7", "stop")]
     ]
     assert scores == [1, 0, 0]
+
+
+@pytest.mark.parametrize("text", ["2024_01", "no", "1e-5", "007", "a: b #c"])
+def test_a_key_that_takes_text_gets_it_as_typed(load, tmp_path, text):
+    recipe = load("", f"run.dir={text}", f"model.revision={text}")
+    assert (recipe.run.dir, recipe.model.revision) == (f"{tmp_path}/{text}", text)
+
+
+def test_null_resets_a_section_and_a_mapping_joins_it(load):
+    text = "eval: {sets: {x: x.jsonl}}\nlearner: {lr: 0.5}"
+    recipe = load(text, "eval=null", "learner={warmup_steps: 3}", "algorithm.group_size_schedule.5=16")
+    assert (recipe.eval.sets, recipe.learner.lr, recipe.learner.warmup_steps) == ({}, 0.5, 3)
+    assert recipe.algorithm.group_size_schedule == {5: 16}
+
+
+def test_an_override_leaves_an_alias_of_its_target_alone(load):
+    recipe = load("learner: &both {cpus: 2}\nrollout: *both", "learner.cpus=3")
+    assert (recipe.learner.cpus, recipe.rollout.cpus) == (3, 2)
+
+
+def test_a_recipe_from_python_takes_paths_and_says_how_to_name_code(tmp_path):
+    recipe = {"model": "a/b", "data": {"train": (tmp_path / "a.jsonl",)}, "reward": "math"}
+    assert load_recipe(recipe).data.train == [f"{tmp_path}/a.jsonl"]
+    with pytest.raises(OffbeatError, match=r"reward: .*file.py:name"):
+        load_recipe(recipe | {"reward": len})
