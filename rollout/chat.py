@@ -58,7 +58,8 @@ class Chat:
             token for ids in declared for token in (ids if isinstance(ids, list) else [ids]) if token is not None
         )
         positions = next((each[key] for each in (inner, outer) for key in CONTEXT_KEYS if each.get(key)), None)
-        limits = (positions, config.max_total_tokens, config.engine_options.get("max_model_len"), NO_LIMIT)
+        chosen = (config.max_total_tokens, config.engine_options.get("max_model_len"))
+        limits = (positions, *(chosen if any(chosen) else [_short_rope(inner or outer)]), NO_LIMIT)
         self.context_limit: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
 
         self._stop_strings = tuple(config.stop)
@@ -192,6 +193,14 @@ class Chat:
 
 def as_messages(prompt: str | list[Message]) -> list[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _short_rope(config: dict[str, Any]) -> int | None:
+    """Past this length `longrope` rotates earlier tokens anew, so sampler and learner disagree. vLLM stops here too."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return (rope | config).get("original_max_position_embeddings")
 
 
 def _settings(path: Path) -> dict[str, Any]:

@@ -49,6 +49,21 @@ def test_every_declared_eos_stops_and_the_smallest_limit_holds():
     assert limits == [100, 20, 100]
 
 
+FACTORS = {"short_factor": [1.0] * 64, "long_factor": [2.0] * 64}
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_scaling": {"type": "longrope", **FACTORS}, "original_max_position_embeddings": 30},
+        {"rope_parameters": {"rope_type": "longrope", **FACTORS, "original_max_position_embeddings": 30}},
+    ],
+)
+def test_a_rope_that_changes_with_length_is_kept_short_unless_more_is_asked_for(rope):
+    model = ModelConfig(chat_folder(tiny_tokenizer(), {"max_position_embeddings": 100, **rope}))
+    assert [Chat(model, RolloutConfig(max_total_tokens=limit)).context_limit for limit in (None, 50)] == [30, 50]
+
+
 def test_template_kwargs_reach_the_template():
     model = ModelConfig(chat_folder(tiny_tokenizer(TEMPLATE + "{{ mood }}")), template_kwargs={"mood": "calm"})
     assert Chat(model, RolloutConfig()).render("a") == ids("<user>a<eos><assistant>calm")
