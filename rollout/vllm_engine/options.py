@@ -92,6 +92,11 @@ def engine_arguments(
     if rank := model.lora.rank:
         if rank > LORA_RANKS[-1]:
             raise RolloutError(f"model.lora.rank: vLLM takes at most {LORA_RANKS[-1]}, not {rank}. Lower it.")
+        if not on_cpu and config.engine_options.get("dtype", sync.dtype) == "float32":
+            raise RolloutError(
+                "vLLM's LoRA kernels for GPUs do not take float32. "
+                "Set weight_sync.dtype=bfloat16 and no rollout.engine_options.dtype, or rollout.engine=embedded."
+            )
         arguments |= {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)}
     return arguments | dict(config.engine_options)
 

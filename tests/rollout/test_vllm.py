@@ -42,6 +42,12 @@ def test_sizes_are_those_that_vllm_takes():
         arguments(1, rank=513)
 
 
+def test_lora_in_float32_is_refused_on_a_gpu_only():
+    assert arguments(0, on_cpu=True, rank=8)["dtype"] == "float32"
+    with pytest.raises(RolloutError, match="do not take float32"):
+        arguments(1, rank=8, engine_options={"dtype": "float32"})
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
