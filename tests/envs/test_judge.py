@@ -84,7 +84,7 @@ def test_failures_are_retried_and_retry_after_is_obeyed():
         (lambda body: (500, {}, "broken"), "HTTP 500 broken, after 2 tries"),
         (lambda body: (200, {}, "<html>"), "no chat completion"),
         (lambda body: "Score: 11", "last line"),
-        (lambda body: time.sleep(0.5) or "Score: 1", "no answer within"),
+        (lambda body: time.sleep(3) or "Score: 1", "no answer within"),
     ],
 )
 def test_a_judge_that_keeps_failing_leaves_the_episode_unscored(answer, cause):

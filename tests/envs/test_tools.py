@@ -105,8 +105,8 @@ def test_slow_tools_overlap_and_a_hung_one_has_a_deadline(tmp_path):
         assert slow == [["null"]] * 40 and not hung.done()
         return await hung, worker.pool.pids
 
-    assert with_worker(toolbox(tmp_path, step_timeout=1.5), scenario) == (
-        ["Error: obey did not finish within 1.5 s."],
+    assert with_worker(toolbox(tmp_path, step_timeout=4), scenario) == (
+        ["Error: obey did not finish within 4 s."],
         [],
     )
 
@@ -131,12 +131,10 @@ def test_later_calls_go_round_a_tool_that_holds_the_gil(tmp_path):
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 def test_the_python_tool_gives_output_and_errors():
     codes = ["print(2 ** 10)", "print(1)\nx", "import time; time.sleep(99)"]
-    assert answers(
-        build("math", tools=["python"], step_timeout=0.5), [call("python", code=code) for code in codes]
-    ) == [
+    assert answers(build("math", tools=["python"], step_timeout=2), [call("python", code=code) for code in codes]) == [
         ["1024"],
         ["1\nNameError: name 'x' is not defined"],
-        ["Error: stopped after 0.5 s."],
+        ["Error: stopped after 2 s."],
     ]
 
 

@@ -183,17 +183,18 @@ def test_metrics_are_what_arithmetic_gives(model_folder):
     assert metrics == pytest.approx(expected, rel=1e-4)
 
 
-def test_mixed_precision_sums_gradients_in_fp32(model_folder, monkeypatch):
+@pytest.mark.parametrize(("dtype", "lora"), [("bfloat16", 0), ("bfloat16", 4), ("float32", 0)])
+def test_mixed_precision_sums_gradients_in_fp32(model_folder, monkeypatch, dtype, lora):
     """What a GPU does, on the CPU."""
     monkeypatch.setitem(COMPUTE, "cpu", torch.bfloat16)
     folder = model_folder("qwen3", tie_word_embeddings=True)
-    model, learner = model_of(folder, "bfloat16"), learner_of(folder, "bfloat16")
+    model, learner = model_of(folder, dtype, lora), learner_of(folder, dtype, lora)
     groups = make_groups(model, 2)
     run_step(learner, groups, micro_batch_tokens=40)
     found = last_gradient(learner)
     assert learner.policy.blocked and {p.dtype for p in learner.policy.parameters()} == {torch.bfloat16}
     assert distance(found, naive_step(model, groups)[0]) < 0.05
-    assert all(not torch.equal(part, part.bfloat16().float()) for part in found.values())
+    assert all(not torch.equal(part, part.bfloat16().float()) for part in found.values() if part.any())
 
 
 @pytest.mark.parametrize(

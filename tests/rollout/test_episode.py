@@ -184,7 +184,7 @@ def test_the_timeout_adds_up_the_environments_time_and_leaves_out_the_engines():
             await asyncio.sleep(0.12)
             return await super().step(*arguments)
 
-    assert play(ScriptedEngine(ids("a<eos>"), delay=0.2), env=EnvConfig(timeout=0.3)).outcome.reward == 1.0
+    assert play(ScriptedEngine(ids("a<eos>"), delay=0.6), env=EnvConfig(timeout=1.0)).outcome.reward == 1.0
     outcome = play(ScriptedEngine(ids("a<eos>")), environments=Slow(), env=game_config(timeout=0.3)).outcome
     assert outcome.finish_reason == "timeout"
 

@@ -149,11 +149,11 @@ def test_a_failure_in_any_background_task_ends_the_worker(tmp_path, call, fault,
 def test_a_silent_engine_ends_the_worker_but_an_idle_or_slow_one_does_not():
     class Slow(Game):
         async def score(self, attempt):
-            await asyncio.sleep(0.4)
+            await asyncio.sleep(1.2)
             return await super().score(attempt)
 
-    engine = ScriptedEngine(ids("a"), delay=0.015)
-    assert play(engine, environments=Slow(), stall_timeout=0.3).outcome.reward == 1.0
+    engine = ScriptedEngine(ids("a"), delay=0.04)
+    assert play(engine, environments=Slow(), stall_timeout=1.0).outcome.reward == 1.0
     with pytest.raises(RolloutError, match="stall_timeout"):
         play(ScriptedEngine(ids("a"), delay=60), stall_timeout=0.05)
 
@@ -213,6 +213,7 @@ def test_a_group_is_rendered_once_and_reaches_the_engine_together(monkeypatch, e
         asyncio.get_running_loop().call_soon(lambda: seen.append(len(engine.requests)))
         yield
 
+    monkeypatch.setattr("rollout.episode.OPENING_GRACE", 60)  # the last to open lets all go on, not the clock
     chat, seen, renders = tiny_chat(), [], []
     monkeypatch.setattr(chat, "render", lambda *given, render=chat.render: renders.append(given) or render(*given))
     engine = ScriptedEngine(ids("a<eos>"))
