@@ -75,7 +75,7 @@ class LearnerConfig:
     micro_batch_tokens: int | None = None  # computed in one pass. None: 512 on a CPU, 8192 on a GPU
     share_prefixes: bool = True
     activation_checkpointing: bool | None = None  # None: on a GPU only
-    timeout: float = 1800.0  # seconds that a rank waits for the others
+    timeout: float = 1800.0  # seconds that a rank waits for the others, and that one call to it may take
 
     def validate(self) -> None:
         for key in ("lr", "weight_decay", "max_grad_norm"):

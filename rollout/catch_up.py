@@ -7,6 +7,7 @@ the replacement values, of all pending versions at once.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from weight_sync.chain import Link
@@ -26,10 +27,11 @@ class Versions(Protocol):
     async def parts(self, link: Link) -> list[bytes]: ...
 
 
-async def fetch_patches(store: Versions, weights: HostCopy, want: int) -> list[Patch]:
-    """Bring `weights` to version `want`, and give what brings an engine there from the version that they were."""
+async def fetch_patches(store: Versions, weights: HostCopy, head: Callable[[], int]) -> list[Patch]:
+    """Bring `weights` to the `head`, and give what brings an engine there from the version that they were."""
     patches: list[Patch] | None = []  # None once they outweigh the model, as after a long absence
     failures: list[WeightsError] = []
+    want = head()
     while weights.version != want:
         try:
             for link in await _route(store, weights.version, want, suspect=bool(failures)):
@@ -44,6 +46,7 @@ async def fetch_patches(store: Versions, weights: HostCopy, want: int) -> list[P
             if len(failures) == ATTEMPTS:
                 raise failures[0] from None
             await asyncio.sleep(RETRY_DELAY)
+            want = head()  # the version that was wanted may have been pruned meanwhile
     return _whole(weights) if patches is None else patches
 
 

@@ -63,7 +63,8 @@ class RolloutWorker:
             async with self._tasks:
                 self._spawn(self._watch_engine)
                 orders = await self.store.poll()
-                await self._catch_up(orders.head)
+                self._head = orders.head
+                await self._catch_up()
                 self._spawn(self._send_reports)
                 self._spawn(self._follow_weights)
                 self._spawn(partial(self._take_orders, orders))
@@ -146,15 +147,15 @@ class RolloutWorker:
         while True:
             await self._behind.wait()
             self._behind.clear()
-            await self._catch_up(self._head)
+            await self._catch_up()
 
-    async def _catch_up(self, version: int) -> None:
-        if version <= self.engine.version:
+    async def _catch_up(self) -> None:
+        if self._head <= self.engine.version:
             return
         with self._activity("sync"):
-            patches = await fetch_patches(self.store, self.engine.weights, version)
+            patches = await fetch_patches(self.store, self.engine.weights, lambda: self._head)
             with self._engine_busy():
-                await self.engine.update(version, patches)
+                await self.engine.update(self.engine.weights.version, patches)
             self._engine_heard = time.monotonic()
         self.report_soon()
 

@@ -103,6 +103,24 @@ def test_a_part_damaged_on_the_way_is_fetched_again(tmp_path):
     assert store.damaged and served(engine) == [1] * 3 + [0] * (SIZE - 3)
 
 
+def test_a_worker_whose_version_is_pruned_while_it_fetches_goes_on_to_the_newest(tmp_path):
+    class Pruning(MemoryStore):
+        async def parts(self, link):
+            if link.version == 2:
+                self.chain.prune(keep_from=4)
+                self.head = 4
+            return await super().parts(link)
+
+    async def script():
+        await until(lambda: store.reports)
+        store.head = 2
+        await until(lambda: engine.updates)
+
+    engine, store = syncing_engine(), Pruning(chain=chain_to(tmp_path, 4, anchor=4))
+    asyncio.run(serve(make_worker(engine, store), script))
+    assert (engine.version, served(engine)) == (4, [1] * 4 + [0] * (SIZE - 4))
+
+
 @pytest.mark.parametrize("anchor", [2, None])
 def test_a_copy_that_fails_the_check_is_mended_by_an_anchor_or_never_sampled(tmp_path, anchor):
     class DeltasFirst(MemoryStore):
