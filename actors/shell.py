@@ -54,9 +54,6 @@ class Shell:
     def __repr__(self) -> str:
         return f"offbeat {self.name}"
 
-    def state(self) -> str:
-        return ", ".join(sorted(self._open)) or "idle"
-
     async def whereabouts(self) -> Whereabouts:
         self._title("starting")
         return Whereabouts(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), os.getpid())
@@ -67,7 +64,7 @@ class Shell:
             await asyncio.wait_for(self._failed.wait(), PULSE_INTERVAL)
         if self._failure is not None:
             raise self._failure
-        self._title(Shell.state(self))
+        self._title(", ".join(sorted(self._open)) or "idle")
         start, now = self._last_pulse, time.time()
         for activity, since in self._open.items():
             self._note(activity, since, now)
