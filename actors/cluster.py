@@ -27,6 +27,7 @@ _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: the node's address is 127.0.0.1
     "RAY_enable_worker_prestart": "0",  # our actors have a runtime environment, so they could not use spare workers
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_task_events_shutdown_flush_timeout_ms": "100",  # a SIGTERM to the process group has ended their reader
     "GLOO_SOCKET_IFNAME": "lo" if psutil.LINUX else "lo0",
     "VLLM_HOST_IP": "127.0.0.1",
 }

@@ -1,6 +1,6 @@
 # GSM8K under KubeRay: the controller, the store and the learner on steady nodes, and 1 to 8 rollout workers on spot
 # nodes. This file has never run on Kubernetes. It needs KubeRay 1.6. Before `kubectl apply -f`, set:
-#   - the image: Ray 2.61 with CUDA, and `pip install 'offbeat[vllm,datasets]'`
+#   - the image: Ray 2.61 with CUDA, and `pip install '.[vllm,datasets]'`
 #   - the volume's storage class, which must allow ReadWriteMany
 #   - the node selectors, which here use Karpenter's label, and any tolerations that your GPU or spot nodes need
 apiVersion: v1

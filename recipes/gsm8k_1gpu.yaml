@@ -1,5 +1,5 @@
 # GSM8K on one GPU of 24 GB or more. This recipe has never run on a GPU: its sizes are arithmetic (docs/clusters.md).
-#   pip install 'offbeat[vllm,datasets]' && offbeat train gsm8k_1gpu
+#   pip install '.[vllm,datasets]' && offbeat train gsm8k_1gpu
 # The learner holds 18 bytes a parameter, which is 11 GB here. With 80 GB, add model.name=Qwen/Qwen3-1.7B (31 GB).
 model:
   name: Qwen/Qwen3-0.6B
