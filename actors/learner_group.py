@@ -189,7 +189,9 @@ class LearnerGroup:
         await self._each("begin", live.step, self._spec.settings)
         for index in itertools.count():
             if index == len(live.batches):
-                await self._watchers.until(lambda: live.pending or live.closed)
+                await self._watchers.until(lambda: live.pending or live.closed or self._export_to)
+                if self._export_to:
+                    return False  # the loop left in mid-step, and its groups stay in the journal
                 if not live.pending:
                     break
                 live.batches, live.pending = [*live.batches, live.pending], []

@@ -160,13 +160,15 @@ def _note_changes(folder: RunFolder, step: int, now: dict[str, Any], recorder: R
     if not step:
         return
     before, after = (dict(_leaves(tree)) for tree in (Log(folder.experience).commit(step - 1).settings["recipe"], now))
-    for key, value in after.items():
-        # A path may change freely: the files behind it were compared by content.
-        if (old := before.get(key, value)) != value and not any(os.sep in str(each) for each in (old, value)):
+    for key in {**before, **after}:
+        old, value = before.get(key), after.get(key)
+        # A path may move freely: the files behind it were compared by content.
+        if old != value and not all(os.sep in str(each) for each in (old, value)):
             message = f"{key} changes from {old} to {value} at step {step}."
             recorder.event("changed", message, key=key, old=old, new=value, step=step)
 
 
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+def _leaves(tree: dict[str, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        nested = isinstance(value, dict | list | tuple)
+        yield from _leaves(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", value)]
