@@ -143,6 +143,7 @@ class Supervisor:
         elif role == "store":  # the controller's node sees the run folder, and the run ends with that node anyway
             strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": amounts.pop("CPU", 0), "num_gpus": amounts.pop("GPU", 0), "resources": amounts}
+        options["enable_task_events"] = False  # Ray's head would keep a record of every poll and pulse
         actor = ray.remote(shell).options(
             name=name, namespace=self._namespace, scheduling_strategy=strategy, max_concurrency=_CONCURRENCY, **options
         )

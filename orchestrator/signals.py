@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextlib
+import gc
 import signal
 import threading
 from typing import Any, NoReturn
@@ -34,6 +36,8 @@ class StopSignals:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._number is not None:
+            atexit.register(gc.freeze)  # with torch imported, the interpreter's last collections take over a second
         if self._number is not None and isinstance(error, Exception):
             raise Stopped(self._number) from None  # a signal to the whole process group also kills actors
         if isinstance(error, SystemExit) and self._waiter is None:

@@ -1,0 +1,149 @@
+"""Train a tiny model while its processes are killed at random, then check that nothing was lost.
+
+    python -m benchmarks.soak --seed 0 [--kills 100] [--steps 1000] [key=value ...]
+
+The seed fixes which role is killed, at which step and after what delay. What the victim is doing then is up to the
+machine. The store, the controller and the whole machine die only in the first half of the run, and nothing dies in the
+last sixth, so that some processes live long enough to show a leak. It runs from a checkout, on Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import random
+import tempfile
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.soak_checks import ENDS_JOB, Footprints, Kill, check
+from orchestrator.recipe import load_recipe
+from tests.faults.jobs import Job, running
+from tests.faults.tokens import read_kept
+from tests.runs import write_recipe
+from tests.tiny import tiny_model
+
+# Of every hundred kills. A torch process takes seconds to start, and a whole job several times as long.
+SHARES = {"store": 3, "controller": 3, "machine": 3, "learner": 18, "rollout": 28, "env": 45}
+HASTY = 0.2  # the share of kills that follow the one before without waiting for a step, so they hit a recovery
+
+
+@dataclass(frozen=True)
+class Plan:
+    step: int
+    delay: float  # seconds
+    role: str
+    choice: float  # which of the role's processes
+
+
+def plan(seed: int, kills: int, steps: int) -> list[Plan]:
+    rng = random.Random(seed)
+    roles = [role for role, share in SHARES.items() for _ in range(max(round(kills * share / 100), 1))]
+    roles += ["env"] * (kills - len(roles))
+    placed = sorted((rng.randrange(1, steps // 2 if role in ENDS_JOB else steps * 5 // 6), role) for role in roles)
+    plans: list[Plan] = []
+    for step, role in placed:
+        hasty = bool(plans) and rng.random() < HASTY
+        plans.append(Plan(plans[-1].step if hasty else step, rng.uniform(0, 3 if hasty else 0.3), role, rng.random()))
+    return plans
+
+
+class Soak:
+    def __init__(self, job: Job, overrides: list[str]) -> None:
+        self.job, self.overrides = job, overrides
+        self.kills: list[Kill] = []
+        self.footprints: Footprints = defaultdict(list)
+        self.stall = 0.0  # the most seconds between two steps
+        self._known: dict[int, list[int]] = {}
+        self._step, self._stepped, self._measured = 0, time.monotonic(), 0.0
+
+    def run(self, plans: list[Plan], steps: int) -> None:
+        self.job.start(*self.overrides)
+        for each in plans:
+            self._reach(each.step)
+            time.sleep(each.delay)
+            self._kill(each)
+        self._reach(steps)
+        self.job.finish()
+
+    def _reach(self, step: int) -> None:
+        while self._step < step:
+            self._step = self.job.until(lambda: (now := self.job.steps) > self._step and now, "step")
+            self.stall, self._stepped = max(self.stall, time.monotonic() - self._stepped), time.monotonic()
+            if time.monotonic() - self._measured > 2:
+                self._measure()
+
+    def _measure(self) -> None:
+        self._measured, job = time.monotonic(), self.job
+        names = {process: name for name, process in job.actors().items()} | {job.process: "controller"}
+        for process in job.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                name = names.get(process) or process.name()
+                if process in names or name in ("raylet", "gcs_server"):
+                    memory = process.memory_info()
+                    self.footprints[job.starts, name].append((self._step, memory.rss - memory.shared))
+
+    def _kill(self, plan: Plan) -> None:
+        job, victim = self.job, self.job.process
+        if plan.role not in ("controller", "machine"):
+            live = job.until(lambda: job.actors(plan.role), f"{plan.role} process")
+            victim = live[sorted(live)[int(plan.choice * len(live))]]
+        job.processes()
+        began = time.time()
+        if plan.role == "machine":
+            job.kill_all()
+        else:
+            victim.kill()
+        while running(victim):  # or the next kill might choose it again
+            time.sleep(0.005)
+        if plan.role in ENDS_JOB:
+            job.ended()
+        kept = read_kept(job.run, self._known)
+        self.kills.append(Kill(plan.role, victim.pid, began, time.time(), kept))
+        print(f"kill {len(self.kills)}: {plan.role}, at step {job.steps}", flush=True)
+        if plan.role in ENDS_JOB:
+            job.start(*self.overrides)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--out", type=Path, help="a new folder for the run; by default a temporary one, which is kept")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    options = parser.parse_args()
+    if options.steps < 12:
+        parser.error("--steps: give at least 12")
+    if options.out and options.out.exists():
+        parser.error(f"--out: {options.out} exists. Name a new folder.")
+    folder = (options.out or Path(tempfile.mkdtemp(prefix="offbeat-soak-"))).absolute()
+    recipe = write_recipe(
+        folder,
+        tiny_model(folder / "model"),
+        prompts=150,
+        rollout={"engine": "embedded", "workers": 2, "max_new_tokens": 32},
+        learner={"lr": 1e-5},  # a policy that stays undecided gives every step a gradient
+        run={"steps": options.steps, "seed": options.seed},
+        cluster={"max_restarts": options.kills},
+    )
+    print(f"Soaking in {folder}", flush=True)
+    began = time.monotonic()
+    with Job(recipe) as job:
+        soak = Soak(job, options.overrides)
+        soak.run(plan(options.seed, options.kills, options.steps), options.steps)
+    roles = ", ".join(f"{count} {role}" for role, count in Counter(kill.role for kill in soak.kills).most_common())
+    print(f"\n{options.steps} steps and {len(soak.kills)} kills ({roles}) in {time.monotonic() - began:.0f} s")
+    print(f"The longest wait for a step: {soak.stall:.0f} s")
+    findings = list(check(job, load_recipe(recipe, options.overrides), soak.kills, soak.footprints))
+    for holds, text in findings:
+        print(f"{'ok    ' if holds else 'FAILED'} {text}")
+    raise SystemExit(not all(holds for holds, _ in findings))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""What must hold after a soak. Each check gives whether it holds, and a line with its figures."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from orchestrator.audit import audit
+from orchestrator.preparation import prepare
+from orchestrator.schema import Recipe
+from tests.faults.jobs import Job
+from tests.faults.tokens import Kept
+from tests.runs import episodes, read_lines
+
+ENDS_JOB = ("store", "controller", "machine")
+MOST_LOST = 0.02
+DELAY = 0.5  # seconds beyond its interval that a report or a flush may take, on a machine with every core busy
+LONG_LIVED = 100  # steps
+MOST_GROWTH = 0.05
+
+Finding = tuple[bool, str]
+Footprints = dict[tuple[int, str], list[tuple[int, int]]]  # (job, process) -> (step, private resident bytes)
+
+
+@dataclass(frozen=True)
+class Kill:
+    role: str
+    pid: int
+    time: float
+    over: float  # when `kept` had been read; for a kill that ends the job, after its last process had gone
+    kept: Kept
+
+
+def check(job: Job, recipe: Recipe, kills: list[Kill], footprints: Footprints) -> Iterator[Finding]:
+    yield from _prompts(job, recipe)
+    yield from _recoveries(job, kills)
+    yield from _tokens(job, recipe, kills)
+    yield from _memory(footprints)
+    report = audit(job.run, samples=256)
+    yield report.ok, "audit" if report.ok else f"audit:\n{report}"
+
+
+def _prompts(job: Job, recipe: Recipe) -> Iterator[Finding]:
+    rows, algorithm, prepared = episodes(job.run), recipe.algorithm, prepare(recipe, print)
+    order = itertools.islice(prepared.order, prepared.steps * algorithm.groups_per_step)
+    wanted = Counter({(prompt.epoch, prompt.prompt_id): algorithm.group_size for prompt in order})
+    trained = Counter((row["epoch"], row["prompt_id"]) for row in rows if row["status"] == "trained")
+    lost, repeated = len(wanted - trained), len(trained - wanted)
+    yield not lost and not repeated, f"prompts: {len(wanted)} due, {lost} lost, {repeated} repeated"
+    lag = max(row["step"] - min(v for v in row["versions"] if v >= 0) for row in rows if row["step"] is not None)
+    yield lag <= algorithm.max_staleness, f"worst lag: {lag}, with a bound of {algorithm.max_staleness}"
+
+
+def _recoveries(job: Job, kills: list[Kill]) -> Iterator[Finding]:
+    events = read_lines(job.run / "events.jsonl")
+    same = [event["same"] for event in events if event["event"] == "replayed"]
+    yield all(same), f"replayed steps: {len(same)}, of which {sum(same)} came to the published weights bit for bit"
+    killed, pids, uncaused = {kill.pid for kill in kills}, {}, []
+    for event in events:
+        if event["event"] == "connected":
+            pids = {}
+        elif event["event"] == "started":
+            pids[event["actor"]] = event["pid"]
+        elif event["event"] == "lost" and pids.get(event["actor"]) not in killed:
+            uncaused.append(event["cause"])
+    yield not uncaused, f"processes lost that were not killed: {len(uncaused)} {uncaused or ''}".rstrip()
+
+
+def _tokens(job: Job, recipe: Recipe, kills: list[Kill]) -> Iterator[Finding]:
+    draws = job.draws(recipe.rollout.max_new_tokens, recipe.run.seed)
+    again = sum(draws.again(kill.kept, kill.over) for kill in kills)
+    yield not again, f"tokens in the journal or the log at a kill that were sampled again: {again}"
+    lost = draws.lost()
+    share = len(lost) / len(draws.all)
+    yield share < MOST_LOST, f"tokens lost: {len(lost):,} of {len(draws.all):,} drawn, {share:.2%}"
+
+    # A lost token is put down to the kill that explains it best: of its own worker, or of the job.
+    report = recipe.rollout.report_interval
+    causes = [kill for kill in kills if kill.role in ("rollout", *ENDS_JOB)]
+    ends_job = np.array([kill.role in ENDS_JOB for kill in causes])
+    intervals = np.where(ends_job, report + recipe.store.flush_interval, report)
+    ages = np.array([kill.time - lost["time"] for kill in causes])  # [kills, tokens]
+    for index, kill in enumerate(causes):
+        ages[index, (lost["time"] > kill.over) | ((lost["pid"] != kill.pid) & ~ends_job[index])] = np.inf
+    cause = (ages - intervals[:, None]).argmin(0)
+    for whole, name in ((False, "a rollout worker"), (True, "the job")):
+        own = ages.min(0, where=np.arange(len(causes))[:, None] == cause, initial=np.inf)[ends_job[cause] == whole]
+        oldest, interval = own.max(initial=0), intervals[ends_job == whole][0]
+        figures = f"{len(own):,} tokens, the oldest drawn {oldest:.2f} s before its kill (interval {interval:g} s)"
+        yield oldest <= interval + DELAY, f"lost with {name}: {figures}"
+
+
+def _memory(footprints: Footprints) -> Iterator[Finding]:
+    """Medians of the second and the last quarter of a process's life, the first being its warm-up."""
+    for (_, name), samples in footprints.items():
+        if (steps := samples[-1][0] - samples[0][0]) >= LONG_LIVED and len(samples) >= 8:
+            sizes, quarter = [size / 1e6 for _, size in samples], len(samples) // 4
+            early, late = median(sizes[quarter : 2 * quarter]), median(sizes[-quarter:])
+            yield (
+                late <= early * (1 + MOST_GROWTH),
+                f"memory of {name} over {steps} steps: {early:.1f} -> {late:.1f} MB",
+            )

@@ -1,0 +1,55 @@
+"""Python runs this in every process of a job under test. It taps the embedded engine, and changes nothing it samples.
+
+Each token is appended to `draws` before the engine hands it on, by one system call, so SIGKILL cannot lose the count.
+Before each pass the engine waits while `hold` exists, and then for the seconds that `pace` gives.
+"""
+
+import os
+import struct
+import sys
+import time
+from importlib.machinery import PathFinder
+
+DRAW = struct.Struct("<dqiiii")  # time, the request's seed, pid, tokens before it in the request, token, version
+
+
+def tap(engine, folder):
+    step, draws = engine._step, os.open(f"{folder}/draws", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def tapped(self, streams):
+        while os.path.exists(f"{folder}/hold"):
+            time.sleep(0.01)
+        if os.path.exists(f"{folder}/fail"):
+            raise RuntimeError("the test broke the engine")
+        with open(f"{folder}/pace") as pace:
+            time.sleep(float(pace.read() or 0))
+        drawn = step(self, streams)
+        now, pid = time.time(), os.getpid()
+        records = [
+            DRAW.pack(now, stream.request.seed, pid, stream.sampled - 1, *chunk.tokens, chunk.version)
+            for stream, chunk in drawn
+        ]
+        os.write(draws, b"".join(records))
+        return drawn
+
+    engine._step = tapped
+
+
+class Finder:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name != "rollout.embedded.engine":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_tap(module):
+            execute(module)
+            tap(module.EmbeddedEngine, os.environ["OFFBEAT_TEST_TAP"])
+
+        spec.loader.exec_module = execute_and_tap
+        return spec
+
+
+if "OFFBEAT_TEST_TAP" in os.environ:
+    sys.meta_path.insert(0, Finder)

@@ -1,0 +1,134 @@
+"""What ends the job does not end the run: the same command goes on from the files."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from experience.log import Log
+from tests.faults.jobs import PACED, Job, assert_sound
+from tests.faults.tokens import read_kept
+from tests.runs import command, write_recipe
+
+pytestmark = pytest.mark.slow
+
+
+def test_the_same_command_resumes_after_the_store_the_controller_or_the_machine_dies(tmp_path, model_folder):
+    """One epoch of 56 prompts that finish out of order, so a saved reader position would skip some."""
+    recipe = write_recipe(tmp_path, model_folder(), 56, **PACED, data={"epochs": 1}, run={"steps": None})
+    moments = []
+    with Job(recipe) as job:
+        for victim in ("store", "controller", "machine"):
+            job.start().hold_mid_step(job.steps + 2)
+            if victim == "machine":
+                job.kill_all()
+            else:
+                job.processes()
+                (job.actors("store")["store"] if victim == "store" else job.process).kill()
+            assert job.ended() == (1 if victim == "store" else -signal.SIGKILL)
+            if victim == "store":
+                last = job.output.strip().splitlines()[-1]
+                assert "store died" in last and "the same command resumes" in last
+            moments.append((kept := read_kept(job.run), time.time()))
+            assert kept.half_generated and kept.finished_groups
+        job.start().finish()
+
+    draws = job.draws()
+    assert [draws.again(kept, since) for kept, since in moments] == [0, 0, 0]
+    assert len(draws.lost()) == 0  # the engines had been still for longer than a report and a flush
+    assert job.events("replayed") and all(event["same"] for event in job.events("replayed"))
+    assert_sound(job.run, 14)
+
+    files = {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in job.run.rglob("*")}
+    again = command("train", recipe)
+    assert again.returncode == 0 and "This run is finished" in again.stdout
+    assert {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in job.run.rglob("*")} == files
+
+
+def test_a_stopped_run_resumes_with_other_settings_and_past_a_damaged_checkpoint(tmp_path, model_folder):
+    """The journal's own interval is an hour, so nothing but the last flush can save what the engines drew."""
+    recipe = write_recipe(
+        tmp_path,
+        model_folder(),
+        rollout=PACED["rollout"],
+        store={"flush_interval": 3600},
+        run={"steps": 14, "checkpoint_every": 2},
+    )
+    with Job(recipe).start() as job:
+        job.pace(0.02)
+        job.until(lambda: len(job.events("checkpoint")) >= 2 and job.steps % 2, "second checkpoint")
+        job.stop(signal.SIGINT, group=True)  # as a terminal sends it
+        first = Log(job.run / "experience").count()
+        good, bad = sorted(job.run.glob("checkpoints/version-*"))
+        largest = max(bad.iterdir(), key=lambda path: path.stat().st_size)
+        os.truncate(largest, largest.stat().st_size // 2)
+
+        job.start("learner.lr=2e-4", "learner.optimizer_options.eps=1e-7").pace(0.02)
+        job.until(lambda: job.steps > first, "new step")
+        job.stop(signal.SIGTERM)
+        (damaged,) = job.events("damaged")
+        assert f"{bad} was passed over: {largest.name} has" in damaged["message"]
+        assert damaged["message"] in job.output
+        start = int(good.name.partition("-")[2])
+        assert job.events("replay")[0]["checkpoint"] == start
+        replayed = [(event["step"], event["lr"], event["same"]) for event in job.events("replayed")]
+        assert len(replayed) >= 3 and replayed == [(start + index, 1e-3, True) for index in range(len(replayed))]
+        changes = [(event["key"], event["old"], event["new"], event["step"]) for event in job.events("changed")]
+        assert changes == [("learner.lr", 1e-3, 2e-4, first), ("learner.optimizer_options.eps", None, 1e-7, first)]
+
+        layout = "rollout.workers=2", "env.workers=2", "learner.workers=2", "store.flush_interval=0.05"
+        job.start("learner.lr=2e-4", "run.steps=18", "run.checkpoint_every=4", *layout)
+        job.pace(0.02)
+        job.until(lambda: job.events("checkpoint"), "checkpoint of two ranks")
+        job.hold_mid_step(job.events("checkpoint")[0]["version"] + 1)
+        assert len(job.actors()) == 7
+        before = len(job.events("replayed"))
+        job.actors("learner")["learner-1"].kill()
+        job.pace(0)
+        job.until(lambda: len(job.events("replayed")) > before, "replay")
+        job.finish()
+
+    assert [event["cause"].split()[:2] for event in job.events("lost")] == [["learner-1", "died"]]
+    assert all(event["same"] for event in job.events("replayed")[before:])
+    log = Log(job.run / "experience")
+    rates = [log.commit(step).settings["settings"]["learner"]["lr"] for step in range(18)]
+    assert rates == [1e-3] * first + [2e-4] * (18 - first)
+    assert len(job.draws().lost()) == 0
+    assert_sound(job.run, 18)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_ray_starts_leaves_no_process(tmp_path, model_folder, number):
+    with Job(write_recipe(tmp_path, model_folder())).start() as job:
+        job.until(lambda: len(job.processes()) >= 3, "Ray")
+        job.process.send_signal(number)
+        assert job.ended() == 128 + number
+    assert "Traceback" not in job.output
+
+
+def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(tmp_path, model_folder):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs a mount namespace of its own")
+    disk, logged = tmp_path / "disk", {}
+    disk.mkdir()
+    with Job(write_recipe(tmp_path, model_folder(), run={"steps": 10})) as job:
+        job.run.mkdir()
+        # First the log or the chain finds no room, and then a checkpoint, which takes over 2 MB.
+        for size, every, words in [("600k", 0, "Cannot write"), ("2m", 6, "checkpoint could not be written")]:
+            script = (
+                f'mount -t tmpfs -o size={size} small "$0" && mv "$0"/../run "$0" && "$@"; '
+                'status=$?; mv "$0"/run "$0"/..; exit $status'
+            )
+            wrapper = ["unshare", "-rm", "sh", "-c", script, str(disk)]
+            assert job.start(f"run.dir={disk}/run", f"run.checkpoint_every={every}", wrapper=wrapper).ended() == 1
+            last = job.output.strip().splitlines()[-1]
+            assert last.startswith("Error: ") and words in last and str(disk) in last and "same command" in last
+            assert "Traceback" not in job.output
+            logged |= {path: path.read_bytes() for path in job.run.glob("experience/step-*")}
+            assert 0 < len(logged) < 10
+        job.start().finish()
+    assert all(path.read_bytes() == data for path, data in logged.items())
+    assert_sound(job.run, 10)
