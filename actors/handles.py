@@ -29,9 +29,7 @@ def fatal(supervisor: Supervisor, loss: Lost) -> BaseException:
         error = loss.error
         return getattr(error, "cause", error)  # Ray wraps what passed through a second actor
     supervisor.observer.event("lost", actor=loss.member.name, cause=str(loss), details=loss.details)
-    return ClusterError(
-        f"{loss}. events.jsonl in the run folder has the details. No work is lost: the same command resumes the run."
-    )
+    return ClusterError(f"{loss}. events.jsonl in the run folder has the details; the same command resumes the run.")
 
 
 class StoreHandle:
