@@ -95,7 +95,9 @@ def export(
 @app.command()
 def audit(
     run: RunArgument,
-    samples: Annotated[int, typer.Option(min=0, help="Episodes whose log-probabilities are recomputed; 0 is all.")] = 32,
+    samples: Annotated[
+        int, typer.Option(min=0, help="Episodes whose log-probabilities are recomputed; 0 is all.")
+    ] = 32,
     model: ModelOption = None,
 ) -> None:
     """Check the promises from a run's files. Exits with 1 if one is broken."""
