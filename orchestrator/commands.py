@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experience.log import Log, read_table
-from learner.checkpoints import Checkpoints
 from orchestrator.errors import OffbeatError, plain_errors
-from orchestrator.fork import find_origin, fork
+from orchestrator.fork import check_forked, find_origin, fork
 from orchestrator.preparation import Prepared, prepare
 from orchestrator.recipe import RecipeLike, load_recipe
 from orchestrator.run_folder import RunFolder
@@ -113,7 +112,7 @@ def _checked(recipe: Recipe, terminal: Terminal) -> tuple[Prepared, RunFolder, t
     folder.check_usable()
     origin = None
     if recipe.run.from_ and folder.identity.exists():
-        _check_forked(folder, recipe.run.from_)
+        check_forked(folder, recipe.run.from_)
     elif recipe.run.from_:
         origin = find_origin(recipe.run.from_)
     earlier = origin[0] if origin else folder
@@ -124,22 +123,6 @@ def _checked(recipe: Recipe, terminal: Terminal) -> tuple[Prepared, RunFolder, t
         committed = log.count() if version is None else version
         prepared = replace(prepared, committed=committed, settled=len(log.settled_ids(version)))
     return prepared, folder, origin
-
-
-def _check_forked(folder: RunFolder, spec: str) -> None:
-    """The command that made a fork also resumes it, even once its origin is gone. Any other run is not resumed."""
-    path, forked = Path(spec), (folder.read_identity() or {}).get("forked_from")
-    named = path.parent.name == "checkpoints" and not (path / "run.json").exists()
-    parent = RunFolder(path.parents[1] if named else path)
-    if (
-        not forked
-        or (parent.read_identity() or forked)["id"] != forked["id"]
-        or (named and path != Checkpoints(parent.checkpoints).path(forked["version"]))
-    ):
-        raise OffbeatError(
-            f"run.from: {folder.root} already holds a run, which was not forked from {spec}. "
-            "Set run.dir to a new folder for the fork, or set run.from=null to resume that run."
-        )
 
 
 def _summarise(result: Result, folder: RunFolder, terminal: Terminal) -> None:

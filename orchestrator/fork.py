@@ -19,8 +19,7 @@ from orchestrator.run_folder import RunFolder
 def find_origin(spec: str) -> tuple[RunFolder, int]:
     """`spec` is a checkpoint's folder, or a run's for its newest whole checkpoint."""
     path = Path(spec)
-    named = path.parent.name == "checkpoints" and not (path / "run.json").exists()
-    parent = RunFolder(path.parents[1] if named else path)
+    parent, named = _run_of(path)
     if parent.read_identity() is None:
         raise OffbeatError(f"run.from: {spec} is no run or checkpoint. Write RUN or RUN/checkpoints/version-000020.")
     checkpoints = Checkpoints(parent.checkpoints)
@@ -32,6 +31,27 @@ def find_origin(spec: str) -> tuple[RunFolder, int]:
             raise OffbeatError(f"run.from: {spec} is damaged: {damage}. Choose another checkpoint.")
     names = ", ".join(checkpoints.path(version).name for version in checkpoints.versions()) or "none"
     raise OffbeatError(f"run.from: {spec} gives no whole checkpoint. Those kept in {parent.checkpoints}: {names}.")
+
+
+def check_forked(folder: RunFolder, spec: str) -> None:
+    """The command that made a fork also resumes it, even once its origin is gone. Any other run is not resumed."""
+    path, forked = Path(spec), (folder.read_identity() or {}).get("forked_from")
+    parent, named = _run_of(path)
+    if (
+        not forked
+        or (parent.read_identity() or forked)["id"] != forked["id"]
+        or (named and path != Checkpoints(parent.checkpoints).path(forked["version"]))
+    ):
+        raise OffbeatError(
+            f"run.from: {folder.root} already holds a run, which was not forked from {spec}. "
+            "Set run.dir to a new folder for the fork, or set run.from=null to resume that run."
+        )
+
+
+def _run_of(path: Path) -> tuple[RunFolder, bool]:
+    """The run that `path` is or lies in, and whether `path` names one of its checkpoints."""
+    named = path.parent.name == "checkpoints" and not (path / "run.json").exists()
+    return RunFolder(path.parents[1] if named else path), named
 
 
 def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) -> None:
