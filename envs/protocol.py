@@ -43,6 +43,18 @@ class Reply:
     reasoning: str
     final: str  # the text after the thinking; empty if that never closed
     finish_reason: str
+    role: str = ""  # who spoke
+    prompt_tokens: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Cue:
+    """Who speaks next, and within which limits. Each role has a conversation of its own."""
+
+    role: str = ""  # empty: whoever spoke last or, at the start, the first role
+    max_tokens: int | None = None  # at most the recipe's
+    stop: tuple[str, ...] = ()  # besides the recipe's
 
 
 @dataclass(frozen=True)
@@ -71,17 +83,21 @@ class Opening:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None  # JSON schemas, for the chat template
     error: str | None = None
+    cue: Cue = Cue()
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """An environment's answer to one turn."""
+    """An environment's answer to one turn. Messages, context and tools are for the role that speaks next."""
 
-    messages: list[Message]  # the observation
-    reward: float = 0.0
+    messages: list[Message]  # the observation; for a role that has not yet spoken, its whole conversation
+    reward: float = 0.0  # for the role that has just spoken
     done: bool = False
     context: list[Message] | None = None  # replaces the whole conversation, in place of `messages`
     error: str | None = None
+    cue: Cue = Cue()
+    rewards: dict[str, float] = field(default_factory=dict)  # by role, added to that role's latest turn
+    tools: list[dict[str, Any]] | None = None  # with a context or a role's first messages; None keeps those it has
 
 
 class Environments(Protocol):
