@@ -115,6 +115,7 @@ class LossConfig:
     kl: float = 0.0
     entropy: float = 0.0
     updates_per_step: int = 1
+    teacher_weight: float = 1.0  # of log π_teacher − log μ in a token's advantage. It counts only with a teacher
 
     @property
     def band(self) -> tuple[float, float]:
@@ -133,7 +134,7 @@ class LossConfig:
         _one_of("algorithm.normaliser", self.normaliser, get_args(Normaliser))
         named = not self.custom_objective or all(str(self.objective).rpartition(":"))
         _require(named, "algorithm.objective", self.objective, f"{', '.join(OBJECTIVES)} or file.py:function")
-        for key in ("ftis_max_kl", "clip_high", "kl", "entropy"):
+        for key in ("ftis_max_kl", "clip_high", "kl", "entropy", "teacher_weight"):
             _require(_number(getattr(self, key)), f"algorithm.{key}", getattr(self, key), "a number, 0 or more")
         low, updates = self.clip_low, self.updates_per_step
         _require(_number(low) and low <= 1, "algorithm.clip_low", low, "a number from 0 to 1")

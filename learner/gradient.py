@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 from experience.records import Group, Segment
 from learner.config import LearnerError, Settings
 from learner.metrics import Tally
-from learner.objectives import Loss
+from learner.objectives import LOG_RATIO_LIMIT, Loss, log_ratio
 from learner.packing import FILLER, Limits, Row, Tree, plan
 from learner.policy import Policy
 
@@ -49,13 +49,12 @@ class Gradient:
         self,
         policy: Policy,
         starting_policy: Callable[[], AbstractContextManager[Policy]],
+        teacher: Policy | None,
         settings: Settings,
         loss: Loss,
     ) -> None:
         self.policy, self.starting_policy, self.settings, self.loss = policy, starting_policy, settings, loss
-        self.ranks = policy.ranks
-        budget = settings.learner.micro_batch_tokens or (8192 if self.ranks.gpu else 512)
-        self.limits = Limits(int(min(budget, policy.largest_tree)), policy.reach, settings.learner.share_prefixes)
+        self.teacher, self.ranks = teacher, policy.ranks
         self.tally = Tally(self.ranks)
         self._loss_sum = torch.zeros(1, dtype=torch.float64, device=self.ranks.device)
 
@@ -70,7 +69,7 @@ class Gradient:
             segments = [segment for segment in episode.segments if segment.loss_mask.any()]
             for joint in [segments] if self.loss.spans_rows else [[segment] for segment in segments]:
                 advantages = np.concatenate([segment.advantages[segment.loss_mask] for segment in joint])
-                if advantages.any() or self.loss.needs_every_token:
+                if advantages.any() or self.loss.needs_every_token or self.teacher is not None:
                     rows = [self._row(segment, group, episode.member) for segment in joint]
                     sampler = np.concatenate([segment.logprobs[segment.loss_mask] for segment in joint])
                     columns = (torch.as_tensor(column, device=self.ranks.device) for column in (sampler, advantages))
@@ -94,6 +93,27 @@ class Gradient:
             )
         return row
 
+    def add_teacher_advantages(self, samples: Sequence[Sample]) -> None:
+        """Add log π_teacher − log μ, both at the sampling temperature, so that a student like its teacher stays put.
+
+        A student with a larger padded embedding may draw an id that the teacher lacks. That token gets the lowest
+        ratio, and those after it in its row get none, since the teacher cannot read their context.
+        """
+        if (teacher := self.teacher) is None:
+            return
+        readable = [
+            replace(sample, rows=[replace(row, tokens=row.tokens % teacher.vocabulary) for row in sample.rows])
+            for sample in samples
+        ]
+        for sample, scores in zip(samples, self.score(teacher, readable).values(), strict=True):
+            ratios = log_ratio(scores, sample.sampler)
+            for row, piece in zip(sample.rows, ratios.split(_sizes(sample.rows)), strict=True):
+                if len(unknown := np.flatnonzero(row.tokens >= teacher.vocabulary)):
+                    first, after = (int(np.searchsorted(row.trained, unknown[0] + past)) for past in (0, 1))
+                    piece[first:after], piece[after:] = -LOG_RATIO_LIMIT, 0.0
+            sample.advantages = sample.advantages + self.settings.loss.teacher_weight * ratios
+            self.tally.add_teacher(ratios)
+
     def score(self, policy: Policy, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
         """Log-probabilities with no gradient. Every rank gets all of them."""
         rows = [row for sample in samples for row in sample.rows]
@@ -101,7 +121,7 @@ class Gradient:
             return {}
         scores = torch.zeros(sum(_sizes(rows)), device=self.ranks.device)
         places = dict(zip(rows, scores.split(_sizes(rows)), strict=True))
-        for passes in plan(rows, self.limits, self.ranks.world):
+        for passes in self._plan(policy, rows):
             mine = passes[self.ranks.rank]
             logprobs = policy.score(self._tree(mine))
             for row, piece in zip(mine, logprobs.split(_sizes(mine or [FILLER])), strict=False):
@@ -112,7 +132,7 @@ class Gradient:
     def add(self, samples: Sequence[Sample], old: dict[Sample, Tensor]) -> None:
         """Add these samples' gradient to the model's. `old` holds π_old, and is empty while π is still π_old."""
         owners = {row: sample for sample in samples for row in sample.rows}
-        rounds = plan(list(owners), self.limits, self.ranks.world)
+        rounds = self._plan(self.policy, list(owners))
         reference = {}
         if self.settings.loss.kl:
             with self.starting_policy() as policy:
@@ -147,8 +167,13 @@ class Gradient:
         self._loss_sum.zero_()
         return total
 
+    def _plan(self, policy: Policy, rows: Sequence[Row]) -> list[list[list[Row]]]:
+        config = self.settings.learner
+        budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), policy.largest_tree)
+        return plan(rows, Limits(int(budget), policy.reach, config.share_prefixes), self.ranks.world)
+
     def _tree(self, rows: list[Row]) -> Tree:
-        tree = Tree.of(rows or [FILLER], self.limits.share)
+        tree = Tree.of(rows or [FILLER], self.settings.learner.share_prefixes)
         self.tally.computed += len(tree.tokens) if rows else 0
         return tree
 

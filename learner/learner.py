@@ -6,9 +6,11 @@ Every rank gets the same calls. Between steps the model computes with exactly th
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -25,7 +27,8 @@ from learner.optimizer import Optimizer, assign, hidden_matrices
 from learner.policy import Policy
 from learner.ranks import Ranks
 from learner.state import StateFiles
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from learner.swap import Swap
+from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
 from weight_sync.host_copy import HostCopy
 from weight_sync.model import load_model, published_parameters
 
@@ -44,6 +47,7 @@ class Learner:
         world: int = 1,
         rendezvous: str | None = None,
         device: str = "cpu",
+        teacher: ModelConfig | None = None,
     ) -> None:
         settings.learner.validate()
         torch.manual_seed(seed)
@@ -66,6 +70,8 @@ class Learner:
             accumulate_in_place(module)
         self._files = StateFiles(self.optimizer, settings.learner.timeout)
         self._reference: Policy | None = None
+        self._teacher = None if teacher is None else self._load_teacher(teacher)
+        self._swap = Swap(ranks.device)
 
         self._gradient: Gradient | None = None  # of the open step
         self._batches: list[Batch] = []
@@ -79,17 +85,20 @@ class Learner:
         settings.learner.validate()
         settings.loss.validate()
         if self._gradient is not None:
+            self._require_device("begin")
             self.optimizer.zero_gradients()
         torch.manual_seed(hash((self._seed, step)))  # for a user's objective that draws numbers, and its replay
         recompute = settings.learner.activation_checkpointing
         self.policy.recompute = self.ranks.gpu if recompute is None else recompute
-        self._gradient = Gradient(self.policy, self._starting_policy, settings, Loss(settings.loss, objective))
+        teacher = self._teacher if settings.loss.teacher_weight else None
+        self._gradient = Gradient(self.policy, self._starting_policy, teacher, settings, Loss(settings.loss, objective))
         self._batches, self._old, self._lr = [], {}, settings.learning_rate(step)
 
     def accumulate(self, groups: list[Group]) -> None:
         gradient = self._open_step("accumulate")
         batches = [batch for group in groups if (batch := gradient.prepare(group)).tokens]
         self._batches += batches
+        gradient.add_teacher_advantages(_samples(batches))
         if gradient.settings.loss.updates_per_step == 1:
             gradient.add(_samples(batches), {})
         else:
@@ -132,6 +141,7 @@ class Learner:
         """This rank's parts of the delta to the next version. Read them all."""
         if self._changed is None:
             raise LearnerError("publish() has no new version to give. Call update() first.")
+        self._require_device("publish")
         # After a skipped step the masters may still round to something other than an adopted version.
         values = self.optimizer.masters if self._changed else self.weights.tensors
         yield from self.weights.diff(list(values.items()))
@@ -139,6 +149,7 @@ class Learner:
 
     def adopt(self, version: int, parts: Iterable[bytes]) -> None:
         """In a replay: compute with the chain's version from here on, whatever the masters round to."""
+        self._require_device("adopt")
         self._files.wait()
         self.weights.apply(version, parts)
         assign(self.optimizer.weights, self.weights.tensors)
@@ -146,6 +157,7 @@ class Learner:
 
     def restore(self, checkpoint: Path | None, links: Iterable[tuple[int, Iterable[bytes]]]) -> None:
         """`links` lead to the checkpoint's version. With no checkpoint the masters start afresh from where they end."""
+        self._require_device("restore")
         self._files.wait()
         for version, parts in links:
             self.weights.apply(version, parts)
@@ -163,7 +175,25 @@ class Learner:
     def save(self, folder: Path) -> Future[None]:
         """Write a checkpoint of the current version in the background. The next update waits for it to finish."""
         self._require_settled("save")
+        self._require_device("save")
         return self._files.save(Path(folder), self.weights.version)
+
+    def swap_out(self) -> None:
+        """Give up the device, even in mid-step. Until `swap_in`, only `weights`, `close` and a new step's `begin` work.
+
+        A few numbers for each token of an open step stay behind.
+        """
+        if self._swap.moves:
+            self._files.wait()  # a save reads the live tensors
+        policies = [policy for policy in (self.policy, self._reference, self._teacher) if policy is not None]
+        tensors = [tensor for policy in policies for tensor in (*policy.parameters(), *policy.buffers())]
+        optimizer = self.optimizer
+        self._swap.swap_out(
+            [*tensors, *optimizer.gradients.values(), *optimizer.masters.values(), *optimizer.moments.values()]
+        )
+
+    def swap_in(self) -> None:
+        self._swap.swap_in()
 
     def close(self) -> None:
         try:
@@ -174,6 +204,17 @@ class Learner:
     def _load(self) -> nn.Module:
         """Version 0 on the host, in a type that holds it exactly."""
         return load_model(self._model, self._sync, torch.promote_types(self._compute, self._published))
+
+    def _load_teacher(self, teacher: ModelConfig) -> Policy:
+        """It is never published, so it is rounded only as far as this device computes."""
+        rounding = WeightSyncConfig("float32" if self._compute == torch.float32 else "bfloat16")
+        try:
+            module = load_model(replace(teacher, lora=LoraConfig()), rounding, self._compute)
+        except WeightsError as error:
+            raise WeightsError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
+        policy = Policy(module.requires_grad_(False), self.ranks, self._compute)
+        policy.probe()
+        return policy
 
     @contextmanager
     def _starting_policy(self) -> Iterator[Policy]:
@@ -189,7 +230,12 @@ class Learner:
     def _open_step(self, call: str) -> Gradient:
         if self._gradient is None:
             raise LearnerError(f"{call}() was called outside a step. Call begin() first.")
+        self._require_device(call)
         return self._gradient
+
+    def _require_device(self, call: str) -> None:
+        if self._swap.out:
+            raise LearnerError(f"{call}() was called on a learner that is swapped out. Call swap_in() first.")
 
     def _require_settled(self, call: str) -> None:
         if self._changed is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from learner.objectives import Terms
 from learner.ranks import Ranks
 
-_MEANS = ("entropy", "ratio/mean_abs_log", "masked_ratio", "clip_ratio", "kl", "rho", "rho_squared")
+_MEANS = ("entropy", "ratio/mean_abs_log", "masked_ratio", "clip_ratio", "kl", "rho", "rho_squared", "teacher/kl")
 
 
 class Tally:
@@ -20,6 +20,12 @@ class Tally:
         self._sums = torch.zeros(len(_MEANS), dtype=torch.float64, device=ranks.device)
         self._counts = torch.zeros(len(_MEANS), dtype=torch.float64)
         self._worst = torch.zeros(1, device=ranks.device)
+
+    def add_teacher(self, log_ratios: Tensor) -> None:
+        """log π_teacher − log μ of sampled tokens. Every rank adds the same ones, which leaves their mean as it is."""
+        index = _MEANS.index("teacher/kl")
+        self._sums[index] -= log_ratios.sum(dtype=torch.float64)
+        self._counts[index] += len(log_ratios)
 
     @torch.no_grad()
     def add(self, pieces: list[tuple[Terms, slice]], entropy: Tensor) -> None:
@@ -44,7 +50,7 @@ class Tally:
         sums, counts = self.ranks.sum(torch.stack([self._sums.cpu(), self._counts])).tolist()
         means = {name: total / count for name, total, count in zip(_MEANS, sums, counts, strict=True) if count}
         worst = self.ranks.max(self._worst.cpu()).item()
-        if means:
+        if "rho" in means:
             means["ratio/ess"] = means.pop("rho") ** 2 / means.pop("rho_squared")
             means["ratio/max_abs_log"] = worst
         return means | {"learner/tokens": float(self.ranks.sum(torch.tensor([self.computed])))}

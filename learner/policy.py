@@ -102,6 +102,7 @@ class Policy(nn.Module):
     def imitate(self, probed: Policy) -> None:
         """Take the shortcuts of another instance of the same model."""
         self.squash, self.blocked = probed.squash, probed.blocked
+        self.reach, self.largest_tree = probed.reach, probed.largest_tree
 
     def probe(self) -> None:
         """Find the shortcuts that this model allows."""

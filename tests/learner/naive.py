@@ -88,6 +88,28 @@ def run_step(learner, groups, step=0, objective_function=None, stream=False, **k
     return learner.update(), list(learner.publish())
 
 
+def take_turns(learner, groups, swapping):
+    """Two steps with a KL term; if `swapping`, the learner leaves its device and returns between any two calls."""
+
+    def pause():
+        if swapping:
+            learner.swap_out()
+            learner.swap_in()
+
+    steps = []
+    for step in range(2):
+        pause()
+        learner.begin(step, settings(kl=0.1, updates_per_step=step + 1))
+        for one in groups[:2]:
+            pause()
+            learner.accumulate([one])
+        pause()
+        metrics = learner.update()
+        pause()
+        steps.append((metrics, list(learner.publish())))
+    return steps
+
+
 def last_gradient(learner):
     return whole(learner, {name: part for (slot, name), part in learner.optimizer.moments.items() if slot == "exp_avg"})
 
@@ -145,7 +167,7 @@ def episode_loss(c, logp, old, mu, ref, entropy, a):
     return -weight * gain + c.kl * r * (q - 1 - q.log()) - c.entropy * entropy
 
 
-def naive_step(model, groups, reference=None, dtype="float32", **keys):
+def naive_step(model, groups, reference=None, dtype="float32", teacher=None, **keys):
     """The last update's gradient, the masters afterwards and the mean loss."""
     config = settings(**keys)
     c, before, model = config.loss, model, copy.deepcopy(model)
@@ -162,6 +184,8 @@ def naive_step(model, groups, reference=None, dtype="float32", **keys):
             with torch.no_grad():
                 old = episode_scores(before, episode, temperature)[0] if losses else logp.detach()
                 ref = episode_scores(reference, episode, temperature)[0] if reference else old
+                if teacher:
+                    a = a + c.teacher_weight * (episode_scores(teacher, episode, temperature)[0] - mu).clamp(-20, 20)
             terms.append(episode_loss(c, logp, old, mu, ref, entropy, a))
         loss = {
             "token": torch.cat(terms).mean(),

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from learner import swap
 from learner.checkpoints import Checkpoints
 from learner.config import LearnerError
 from learner.learner import COMPUTE, Learner
@@ -28,8 +29,10 @@ from tests.learner.naive import (
     run_step,
     segment,
     settings,
+    take_turns,
 )
 from tests.tiny import tiny_model
+from weight_sync.config import ModelConfig
 from weight_sync.host_copy import HostCopy
 from weight_sync.model import published_parameters
 
@@ -49,6 +52,7 @@ TRAINING = {
     "lora": {"kl": 0.3, "updates_per_step": 2},
     "muon": {"optimizer": "muon", "lr": 0.01},
     "experts": {},
+    "taught": {"teacher_weight": 0.5, "micro_batch_tokens": 30},
 }
 
 
@@ -62,15 +66,16 @@ def play(folder, rank, world, ports, device="cpu"):
     """What one rank does. `folder` holds the models, and the checkpoint of the world of two once that has run."""
     seen, ports = {}, iter(ports)
 
-    def start(name="tied", dtype="float32", lora=0):
-        meeting = f"127.0.0.1:{next(ports)}"
-        return learner_of(folder / name, dtype, lora, rank=rank, world=world, rendezvous=meeting, device=device)
+    def start(name="tied", dtype="float32", lora=0, taught=False):
+        placement = {"rank": rank, "world": world, "rendezvous": f"127.0.0.1:{next(ports)}", "device": device}
+        teacher = ModelConfig(str(folder / "experts")) if taught else None
+        return learner_of(folder / name, dtype, lora, teacher=teacher, **placement)
 
     model = model_of(folder / "tied")
     groups = make_groups(model)
     lonely = [group(9, [[segment(model, [7, 8, 9], [0, 0, 1], 1.0)]])]  # work for one rank only
     for case, keys in TRAINING.items():
-        learner = start(case if case == "experts" else "tied", lora=2 * (case == "lora"))
+        learner = start(case if case == "experts" else "tied", lora=2 * (case == "lora"), taught=case == "taught")
         steps = [run_step(learner, groups, stream=True, **keys)]
         gradient = last_gradient(learner)
         steps += [run_step(learner, lonely, 1, **keys), run_step(learner, groups, 2, **keys)]
@@ -115,6 +120,13 @@ def play(folder, rank, world, ports, device="cpu"):
         seen["replayed"] = masters(learner)
         learner.close()
 
+        swap.SWAPPED.add("cpu")  # as if this memory were a device's
+        for lora in (0, 2):
+            for swapping in (False, True):
+                learner = start(dtype="bfloat16", lora=lora, taught=True)
+                seen["turns", lora, swapping] = take_turns(learner, groups, swapping), masters(learner)
+                learner.close()
+
         COMPUTE["cpu"] = torch.bfloat16  # what GPUs do
         learner = start(dtype="bfloat16")
         run_step(learner, groups, micro_batch_tokens=30, activation_checkpointing=True)
@@ -124,7 +136,7 @@ def play(folder, rank, world, ports, device="cpu"):
 
 
 def spawn(folder, world, device="cpu"):
-    ports = [str(free_port()) for _ in range(12)]
+    ports = [str(free_port()) for _ in range(20)]
     command = [sys.executable, "-m", "tests.learner.test_ranks", str(folder), str(world), device]
     root = Path(__file__).parents[2]
     ranks = [subprocess.Popen([*command, str(rank), *ports], cwd=root, env=os.environ) for rank in range(world)]
@@ -154,7 +166,7 @@ def seen(folder):
     two = spawn(folder, 2)
     Checkpoints(folder / "checkpoints").publish(1)
     (folder / "parts").write_bytes(pickle.dumps([part for rank in two for part in rank["first parts"]]))
-    return {1: [play(folder, 0, 1, [0] * 12)], 2: two, 3: spawn(folder, 3)}
+    return {1: [play(folder, 0, 1, [0] * 20)], 2: two, 3: spawn(folder, 3)}
 
 
 @pytest.mark.parametrize("world", [2, 3])
@@ -199,6 +211,13 @@ def test_a_checkpoint_of_two_ranks_resumes_on_another_number(seen, world):
 
 def test_a_replay_on_the_same_ranks_gives_the_same_bits(seen):
     assert identical(seen[2][0]["replayed"], seen[2][0]["resumed"])
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_swapping_shards_out_and_in_changes_no_bit(seen, lora):
+    for rank in seen[2]:
+        (steps, ends), (plain_steps, plain_ends) = rank["turns", lora, True], rank["turns", lora, False]
+        assert steps == plain_steps and identical(ends, plain_ends)
 
 
 def test_a_failed_save_is_reported_on_every_rank(seen):
