@@ -9,29 +9,40 @@ from __future__ import annotations
 import inspect
 import json
 import reprlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
 
 from envs.calling import Wants, invoke, plain
 from envs.config import EnvConfig
-from envs.protocol import Feedback, Message, Reply, Row, TaskError
+from envs.protocol import Cue, Feedback, Message, Reply, Row, TaskError
 from envs.rewards.base import finite
 from envs.usercode import UserCode, names_code
 
 RESET = ("seed", "prompt", "answer", "row")
-STEP = ("completion", "final", "reasoning", "finish_reason")
+STEP = ("completion", "final", "reasoning", "finish_reason", "role")
 
 
 @dataclass(frozen=True)
 class Step:
-    """What `step` returns. A tuple of these in order, a dict with these keys or the observation alone will also do."""
+    """What `step` returns. A tuple of the first four, a dict with these keys or the observation alone will also do.
+
+    `reset` may return one too, to say who speaks first.
+    """
 
     observation: str | list[Message] | None = None
-    reward: float = 0.0
+    reward: float = 0.0  # for the role that has just spoken
     done: bool = False
     context: str | list[Message] | None = None  # replaces the whole conversation
+    role: str | None = None  # who sees the observation and speaks next; by default whoever spoke last
+    rewards: Mapping[str, float] | None = None  # by role, added to that role's latest turn
+    max_tokens: int | None = None  # of the next turn, where that is below the recipe's limit
+    stop: str | Sequence[str] | None = None  # text that ends the next turn
+
+
+_KEYS = [field.name for field in fields(Step)]
 
 
 def as_messages(value: Any) -> list[Message]:
@@ -116,7 +127,7 @@ class _Episode:
         self._thread = ThreadPoolExecutor(1)
         self._object: Any = None
 
-    async def reset(self, row: Row, seed: int) -> list[Message]:
+    async def reset(self, row: Row, seed: int) -> tuple[list[Message], Cue]:
         seed %= 2**32  # numpy's older generator takes no more
         offered = {**row.columns, "seed": seed, "prompt": row.prompt, "answer": row.answer, "row": row.columns}
         if self._gym:
@@ -131,13 +142,18 @@ class _Episode:
             self._object = await invoke(self._thread, self._make, **plain(self._options))
             reset = self._object.reset
             first = result = await invoke(self._thread, reset, **Wants.of(reset, "reset").pick(offered))
-        prompt = as_messages(row.prompt)
+        prompt, cue = as_messages(row.prompt), Cue()
+        if isinstance(first, Step) or _has_keys(first):
+            step = first if isinstance(first, Step) else Step(**first)
+            if step.reward or step.rewards or step.done or step.context:
+                raise _Unusable(result, "Before the first turn, give only observation, role, max_tokens and stop.")
+            first, cue = step.observation, _cue(step)
         try:
             messages = as_messages(first)
         except ValueError as error:
             raise _Unusable(result, f"{error} For (observation, info), use env.gym.") from None
         kept = [message for message in prompt if message["role"] == "system" and isinstance(first, str)]
-        return kept + messages or prompt
+        return kept + messages or prompt, cue
 
     async def step(self, reply: Reply) -> Feedback:
         step = self._object.step
@@ -147,7 +163,8 @@ class _Episode:
                 raise _Unusable(result, "Return (observation, reward, terminated, truncated, info).")
             return _feedback(Step(_gym_text(result[0], result[4]), result[1], result[2] or result[3]))
         wants = Wants.of(step, "step")
-        offered = dict(zip(STEP, (reply.text, reply.final, reply.reasoning, reply.finish_reason), strict=True))
+        values = (reply.text, reply.final, reply.reasoning, reply.finish_reason, reply.role)
+        offered = dict(zip(STEP, values, strict=True))
         return _feedback(await invoke(self._thread, step, **wants.pick({wants.names[0]: reply.final, **offered})))
 
     async def close(self) -> None:
@@ -164,23 +181,44 @@ def _gym_text(observation: Any, info: Any) -> str | None:
     return None if observation is None else f"{observation}\n{suffix}" if suffix else str(observation)
 
 
+def _has_keys(result: Any) -> bool:
+    return isinstance(result, Mapping) and bool(result) and set(result) <= set(_KEYS)
+
+
+def _cue(step: Step) -> Cue:
+    limit, stop = step.max_tokens, [step.stop] if isinstance(step.stop, str) else step.stop or ()
+    if not isinstance(step.role, str | None):
+        raise _Unusable(step.role, "A role is one of the names that the recipe gives, as text.")
+    if limit is not None and (not isinstance(limit, Integral) or limit < 1):
+        raise _Unusable(limit, "max_tokens is a whole number, 1 or more.")
+    if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+        raise _Unusable(step.stop, "stop is text that is not empty, or a list of such.")
+    return Cue(str(step.role or ""), None if limit is None else int(limit), tuple(map(str, stop)))
+
+
+def _reward(value: Any) -> float:
+    if (reward := finite(value)) is None:
+        raise _Unusable(value, "A turn's reward is a finite number.")
+    return reward
+
+
 def _feedback(result: Any) -> Feedback:
-    keys = [field.name for field in fields(Step)]
     if isinstance(result, Step):
         step = result
-    elif isinstance(result, tuple) and 0 < len(result) <= len(keys):
+    elif isinstance(result, tuple) and 0 < len(result) <= 4:  # five are Gymnasium's
         step = Step(*result)
-    elif isinstance(result, Mapping) and result and set(result) <= set(keys):
+    elif _has_keys(result):
         step = Step(**result)
     elif isinstance(result, str | list):
         step = Step(result)
     else:
-        remedy = f"Return (observation, reward, done), or a dict with any of {', '.join(keys)}."
+        remedy = f"Return (observation, reward, done), or a dict with any of {', '.join(_KEYS)}."
         raise _Unusable(result, f"{remedy} For Gymnasium's five values, use env.gym.")
-    reward = finite(step.reward)
-    if reward is None:
-        raise _Unusable(step.reward, "A turn's reward is a finite number.")
+    if not isinstance(step.rewards, Mapping | None):
+        raise _Unusable(step.rewards, "rewards is a dict from role to number.")
+    rewards = {str(role): _reward(value) for role, value in (step.rewards or {}).items()}
     try:
-        return Feedback(as_messages(step.observation), reward, bool(step.done), as_messages(step.context) or None)
+        messages, context = as_messages(step.observation), as_messages(step.context) or None
     except ValueError as error:
         raise _Unusable(result, error) from None
+    return Feedback(messages, _reward(step.reward), bool(step.done), context, cue=_cue(step), rewards=rewards)

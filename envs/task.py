@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Task:
     terms: dict[str, list[Term]]  # by source
     environment: Environment | None
     toolset: list[Tool]
+    roles: tuple[str, ...] = ()  # empty where the recipe has one model and names none
 
     @classmethod
     def build(
@@ -34,6 +35,7 @@ class Task:
         rewards: Mapping[str, Any],
         columns: Mapping[str, list[str]],
         answered: Collection[str] | None = None,
+        roles: Sequence[str] = (),
     ) -> Task:
         """Import the user's files and check them against each source's columns, calling none of their functions.
 
@@ -48,6 +50,8 @@ class Task:
         env.validate()
         with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying a command's results
             environment = Environment.read(env)
+            if len(roles) > 1 and not env.name:
+                raise TaskError(f"policies: nothing says which of {', '.join(roles)} speaks when. Set env.name.")
             toolset = [Tool.read(spec, env) for spec in env.tools]
             names = [tool.name for tool in toolset]
             if twice := [name for name in names if names.count(name) > 1]:
@@ -68,7 +72,7 @@ class Task:
                         )
                 if environment:
                     environment.check(source, columns[source])
-        return cls(env, terms, environment, toolset)
+        return cls(env, terms, environment, toolset, tuple(roles))
 
     def files(self) -> dict[str, str]:
         """The digest of each of the user's files, under a label that does not depend on where the file is."""

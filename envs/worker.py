@@ -13,7 +13,7 @@ import itertools
 import math
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from envs.calling import one_line
 from envs.environment import as_messages
@@ -109,11 +109,11 @@ class EnvWorker:
             host = self.hosts.hold()
             self._sessions[name] = _Session(host)
             self._touch(name)
-            messages = await host.call(environment, "reset", name, row, seed, timeout=self.task.env.step_timeout)
+            messages, cue = await host.call(environment, "reset", name, row, seed, timeout=self.task.env.step_timeout)
         except (Failed, Fault) as error:
             self._free(name)
             return Opening(name, [], error=self._explain("reset", error))
-        return Opening(name, messages, self.task.tools())
+        return Opening(name, messages, self.task.tools(), cue=cue)
 
     async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
         state = self._sessions.get(session)
@@ -138,7 +138,9 @@ class EnvWorker:
                 return Feedback(results)
             if state.host is None or self.task.environment is None:
                 return Feedback([], done=True)
-            return await state.host.call(self.task.environment, "step", name, reply, timeout=self.task.env.step_timeout)
+            timeout = self.task.env.step_timeout
+            feedback = await state.host.call(self.task.environment, "step", name, reply, timeout=timeout)
+            return replace(feedback, tools=self.task.tools()) if feedback.cue.role else feedback
         except Lost as error:
             raise SessionLost(f"an environment in the same process as session {name} {error}") from None
         except (Failed, Fault, TaskError) as error:
