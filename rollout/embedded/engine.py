@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from rollout.config import RolloutConfig, RolloutError
+from rollout.embedded.packed import Weights
 from rollout.embedded.probe import choose_runner
-from rollout.embedded.products import race_linear_layers
 from rollout.embedded.sampler import sample
 from rollout.embedded.stream import Stream
 from rollout.engine import Chunk, Request, check_request
 from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, Patch, write_patches
+from weight_sync.host_copy import HostCopy, Patch
 from weight_sync.model import load_model, published_parameters
 
 GATHER = 0.002  # seconds that an idle engine waits for the rest of a group, so that its members share passes
@@ -38,12 +38,11 @@ class EmbeddedEngine:
     ) -> None:
         # Most CPUs multiply 16-bit matrices several times slower than 32-bit ones.
         self.module = load_model(model, sync, torch.float32 if device == "cpu" else getattr(torch, sync.dtype), device)
-        self._parameters = published_parameters(self.module)
         self.version = 0
-        self.weights = HostCopy(self._parameters, sync)
-        if device == "cpu":
-            race_linear_layers(self.module)
-        self.runner = choose_runner(self.module, config.concurrency)
+        self.weights = HostCopy(published_parameters(self.module), sync)
+        self._served = Weights(self.module)
+        share = config.engine_options.get("enable_prefix_caching", True)
+        self.runner = choose_runner(self.module, self._served, config.concurrency, share)
         self._config, self._thread = config, thread
         self._vocabulary = self.module.get_input_embeddings().weight.shape[0]
         self._readers: dict[Stream, asyncio.Queue[Chunk | RolloutError]] = {}  # unfinished, in order of arrival
@@ -121,7 +120,7 @@ class EmbeddedEngine:
 
     def _write(self, version: int, patches: Sequence[Patch]) -> None:
         try:
-            write_patches(self._parameters, patches)
+            self._served.write(patches)
         except Exception as error:
             self._failure = _explained(error, f"could not take version {version}")
             raise self._failure from error

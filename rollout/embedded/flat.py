@@ -13,11 +13,11 @@ from rollout.embedded.stream import Stream
 
 
 class FlatRunner:
-    def __init__(self, module: PreTrainedModel, concurrency: int, prefill: int) -> None:
-        """`prefill` is the most tokens in a pass, besides one for each stream."""
+    def __init__(self, module: PreTrainedModel, concurrency: int, prefill: int, share: bool = True) -> None:
+        """`prefill` is the most tokens in a pass, besides one for each stream. Without `share`, no prefix is reused."""
         self.module, self.prefill = module, prefill
         self.pool = Pool()
-        self._tree = PrefixTree(remembered=4 * concurrency, least=4 * prefill)
+        self._tree = PrefixTree(remembered=4 * concurrency, least=4 * prefill, share=share)
         self._paths: dict[Stream, list[int]] = {}
         self._outdated: set[Stream] = set()  # their cache began under older weights
 

@@ -13,8 +13,8 @@ ROOT = -1
 
 
 class PrefixTree:
-    def __init__(self, remembered: int, least: int) -> None:
-        self.capacity, self._least = 0, least
+    def __init__(self, remembered: int, least: int, share: bool) -> None:
+        self.capacity, self._least, self._share = 0, least, share
         self._free: list[int] = []
         self._children: dict[tuple[int, int], int] = {}  # (parent's slot, token) -> slot
         self._finished: deque[list[int]] = deque(maxlen=remembered)  # paths that a later turn may extend
@@ -27,11 +27,14 @@ class PrefixTree:
                 path.append(slot)
 
     def add(self, path: list[int], token: int) -> None:
-        slot = self._children[path[-1] if path else ROOT, token] = self._free.pop()
+        slot = self._free.pop()
+        if self._share:
+            self._children[path[-1] if path else ROOT, token] = slot
         path.append(slot)
 
     def remember(self, path: list[int]) -> None:
-        self._finished.append(path)
+        if self._share:
+            self._finished.append(path)
 
     def forget(self) -> None:
         """No new path reaches any present slot. Paths in use stay valid and can still grow."""

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 from experience.messages import Sampling
 from rollout.embedded import attention
 from rollout.embedded.flat import FlatRunner
+from rollout.embedded.packed import Weights, can_pack
 from rollout.embedded.plain import Feeding, PlainRunner
 from rollout.embedded.stream import Runner, Stream
 from rollout.engine import Request
@@ -22,10 +23,10 @@ from rollout.engine import Request
 logger = logging.getLogger(__name__)
 
 # Tokens of prefill in one pass. This bounds the memory of a pass, and how long an update waits for one.
-PREFILL = {"cpu": 512, "cuda": 8192}
+PREFILL = {"cpu": 256, "cuda": 8192}
 
 
-def choose_runner(module: PreTrainedModel, concurrency: int) -> Runner:
+def choose_runner(module: PreTrainedModel, weights: Weights, concurrency: int, share: bool = True) -> Runner:
     prefill = PREFILL[module.device.type]
     probe = Probe(module)
     original = module.config._attn_implementation
@@ -35,7 +36,11 @@ def choose_runner(module: PreTrainedModel, concurrency: int) -> Runner:
         trial = FlatRunner(module, concurrency, prefill=16)
         obstacle = probe.fault(trial) or _missed(module, trial.pool)
         if obstacle is None:
-            return FlatRunner(module, concurrency, prefill)
+            if module.device.type == "cpu" and can_pack():
+                weights.pack()
+                if probe.fault(FlatRunner(module, concurrency, prefill=16)):
+                    weights.unpack()
+            return FlatRunner(module, concurrency, prefill, share)
         module.set_attn_implementation(original)
     logger.warning("%s is sampled one sequence at a time, which is slow: %s.", type(module).__name__, obstacle)
     *cached, uncached = get_args(Feeding)

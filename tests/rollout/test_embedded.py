@@ -10,18 +10,20 @@ import pytest
 import torch
 
 from rollout.config import RolloutError
-from rollout.embedded import probe
+from rollout.embedded import packed, probe
 from rollout.embedded.flat import FlatRunner
+from rollout.embedded.packed import Weights, can_pack
 from rollout.embedded.plain import PlainRunner
-from rollout.embedded.products import products, race_linear_layers
 from rollout.embedded.sampler import sample
 from rollout.embedded.stream import Stream
-from tests.rollout.engine_bench import PROMPT, Setup, on_bench, request
+from tests.rollout.engine_rig import PROMPT, Setup, on_bench, request
+from weight_sync.host_copy import Patch
 
 EXACT = 1e-4
 HYBRID = {"layer_types": ["conv", "full_attention"]}
 DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+x86 = pytest.mark.skipif(not can_pack(), reason="weights are packed only on x86")
 
 
 def passes(bench):
@@ -63,10 +65,10 @@ def test_the_probe_catches_mixing_that_the_config_does_not_declare(model_folder)
     from transformers import AutoModelForCausalLM
 
     module = AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
-    assert type(probe.choose_runner(module, 4)) is FlatRunner
+    assert type(probe.choose_runner(module, Weights(module), 4)) is FlatRunner
     module.set_attn_implementation("sdpa")
     module.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: output + 0.1 * output.cumsum(1))
-    runner = probe.choose_runner(module, 4)
+    runner = probe.choose_runner(module, Weights(module), 4)
     assert (type(runner), runner.feeding) == (PlainRunner, "uncached")
 
 
@@ -96,8 +98,22 @@ def test_groups_and_turns_share_their_prefixes(tmp_path):
         [repeat] = await bench.sample(request(system, 1))
         assert sizes == [33, 3, 1]
         assert max(bench.error(turn), bench.error(repeat)) < EXACT
+        await bench.adopt(bench.train())
+        again = await bench.sample(request(turn.request.tokens, 1), request([*system, 43], 1))
+        assert sizes[3:] == [35 + 1]
+        assert max(map(bench.error, again)) < EXACT
 
     on_bench(scenario, tmp_path, Setup("embedded"))
+
+
+def test_without_prefix_caching_every_request_computes_its_whole_context(tmp_path):
+    async def scenario(bench):
+        sizes = passes(bench)
+        replies = await bench.sample(request(count=1), request(count=1)) + await bench.sample(request(count=2))
+        assert sizes == [2 * len(PROMPT), len(PROMPT), 1]
+        assert max(map(bench.error, replies)) < EXACT
+
+    on_bench(scenario, tmp_path, Setup("embedded", rollout={"engine_options": {"enable_prefix_caching": False}}))
 
 
 @pytest.mark.parametrize("keep_cache", [False, True])
@@ -173,11 +189,33 @@ def test_tokens_are_drawn_as_often_as_their_reported_probability():
         assert sum(got == token for got, _ in drawn) / 6000 == pytest.approx(chance, abs=0.02)
 
 
-def test_every_product_is_the_linear_layer_and_follows_its_weight():
-    layer = torch.nn.Linear(256, 300).requires_grad_(False)
-    race_linear_layers(layer)
-    for rows in (1, 3, 13, 64, 65):
-        for _ in range(4 * len(products())):
-            layer.weight[0] += 0.01
-            inputs = torch.randn(1, rows, 256)
-            torch.testing.assert_close(layer(inputs), inputs @ layer.weight.T + layer.bias, atol=EXACT, rtol=0)
+@x86
+@pytest.mark.parametrize(("kind", "rank"), [("qwen2", 0), ("gemma3_text", 0), ("llama", 2)])
+def test_packed_weights_follow_sparse_and_dense_updates(tmp_path, monkeypatch, kind, rank):
+    monkeypatch.setattr(packed, "LEAST", 1)
+    monkeypatch.setattr(packed, "RUN", 500)
+
+    async def scenario(bench):
+        assert bench.engine.module.model.layers[0].mlp.up_proj.weight.is_mkldnn
+        assert bench.engine.module.lm_head.weight.is_mkldnn == (kind != "gemma3_text")  # its embedding is scaled
+        for share in (0.05, 1.0):
+            await bench.adopt(bench.train(share))
+            assert max(map(bench.error, await bench.sample(request(), request(seed=1)))) < EXACT
+
+    settings = {"tie_word_embeddings": True, "intermediate_size": 100}
+    on_bench(scenario, tmp_path, Setup("embedded", kind, settings, rank=rank))
+
+
+@x86
+def test_a_model_that_reads_its_own_weights_keeps_them_plain(model_folder, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(packed, "LEAST", 1)
+    module = AutoModelForCausalLM.from_pretrained(model_folder()).requires_grad_(False)
+    module.lm_head.register_forward_hook(lambda layer, _, output: output + layer.weight[:, 0])
+    expected = module(torch.tensor([PROMPT])).logits[0, -1]
+    weights = Weights(module)
+    runner = probe.choose_runner(module, weights, 4)
+    torch.testing.assert_close(runner.advance([Stream(request())])[2][0], expected, atol=EXACT, rtol=0)
+    weights.write([Patch("lm_head.weight", module.lm_head.weight.shape, 0, torch.tensor([130]), torch.tensor([7.0]))])
+    assert module.lm_head.weight[1, 2] == 7

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rollout.config import RolloutError
-from tests.rollout.engine_bench import PROMPT, Bench, Reply, Setup, request, require_vllm
+from tests.rollout.engine_rig import PROMPT, Bench, Reply, Setup, request, require_vllm
 from tests.tiny import EOS
 from weight_sync.host_copy import Patch
 

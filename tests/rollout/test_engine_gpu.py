@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rollout.embedded.flat import FlatRunner
-from tests.rollout.engine_bench import Setup, on_bench, request
+from tests.rollout.engine_rig import Setup, on_bench, request
 from weight_sync.config import WeightSyncConfig
 
 

@@ -15,7 +15,7 @@ import torch
 from rollout.config import RolloutConfig, RolloutError
 from rollout.vllm_engine.layout import View, trace
 from rollout.vllm_engine.options import REFUSED, check_options, engine_arguments
-from tests.rollout.engine_bench import require_vllm
+from tests.rollout.engine_rig import require_vllm
 from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
 
 SYNC = WeightSyncConfig()
