@@ -57,6 +57,10 @@ def as_messages(value: Any) -> list[Message]:
     return json.loads(json.dumps(messages, default=str))
 
 
+def offered_at_reset(row: Row, seed: int) -> dict[str, Any]:
+    return {**row.columns, "seed": seed, "prompt": row.prompt, "answer": row.answer, "row": row.columns}
+
+
 @dataclass(frozen=True)
 class Environment:
     code: UserCode
@@ -129,7 +133,7 @@ class _Episode:
 
     async def reset(self, row: Row, seed: int) -> tuple[list[Message], Cue]:
         seed %= 2**32  # numpy's older generator takes no more
-        offered = {**row.columns, "seed": seed, "prompt": row.prompt, "answer": row.answer, "row": row.columns}
+        offered = offered_at_reset(row, seed)
         if self._gym:
             wants = Wants.of(self._make, "env.gym")
             asked = {name: offered.get(name) for name in wants.required}

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from envs.agents.programs import Program, read_program
 from envs.calling import plain
 from envs.config import EnvConfig
 from envs.environment import Environment
@@ -27,6 +29,7 @@ class Task:
     environment: Environment | None
     toolset: list[Tool]
     roles: tuple[str, ...] = ()  # empty where the recipe has one model and names none
+    agent: Program | None = None
 
     @classmethod
     def build(
@@ -36,10 +39,12 @@ class Task:
         columns: Mapping[str, list[str]],
         answered: Collection[str] | None = None,
         roles: Sequence[str] = (),
+        needs_reward: bool = True,
     ) -> Task:
         """Import the user's files and check them against each source's columns, calling none of their functions.
 
         `answered` names the sources whose rows have an answer. Without it, that is judged by the usual column names.
+        Without `needs_reward`, as in distillation, a source that nothing scores is allowed, and scores 0.
         """
         if answered is None:
             from envs.data.shape import ANSWER_KEYS, plain_name  # loads pyarrow, which no worker needs
@@ -49,9 +54,12 @@ class Task:
         env = EnvConfig(**{field.name: plain(getattr(env, field.name)) for field in fields(EnvConfig)})
         env.validate()
         with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying a command's results
-            environment = Environment.read(env)
-            if len(roles) > 1 and not env.name:
-                raise TaskError(f"policies: nothing says which of {', '.join(roles)} speaks when. Set env.name.")
+            environment, agent = Environment.read(env), read_program(env)
+            if len(roles) > 1 and not (env.name or agent):
+                raise TaskError(
+                    f"policies: nothing says which of {', '.join(roles)} speaks when. "
+                    "Set env.name, env.command or env.agent."
+                )
             toolset = [Tool.read(spec, env) for spec in env.tools]
             names = [tool.name for tool in toolset]
             if twice := [name for name in names if names.count(name) > 1]:
@@ -61,7 +69,7 @@ class Task:
             for source, spec in rewards.items():
                 key = repr(plain(spec))
                 terms[source] = read[key] = read.get(key) or read_terms(spec)
-                if not terms[source] and environment is None:
+                if needs_reward and not (terms[source] or environment or agent):
                     raise TaskError(f"reward: nothing scores {source}. Set `reward`, or env.name or env.gym.")
                 for term in terms[source]:
                     term.reward.check(env, source, columns[source])
@@ -70,15 +78,17 @@ class Task:
                             f"reward {term.label}: {source} has no answer column "
                             f"(found: {', '.join(columns[source])}). Set data.answer_key."
                         )
-                if environment:
-                    environment.check(source, columns[source])
-        return cls(env, terms, environment, toolset, tuple(roles))
+                if program := environment or agent:
+                    program.check(source, columns[source])
+        return cls(env, terms, environment, toolset, tuple(roles), agent)
 
     def files(self) -> dict[str, str]:
         """The digest of each of the user's files, under a label that does not depend on where the file is."""
         digests = {f"tool {tool.name}": tool.code.digest for tool in self.toolset if tool.code}
         if self.environment:
             digests["environment"] = self.environment.code.digest
+        if self.agent:
+            digests["agent"] = self.agent.digest
         for source, terms in self.terms.items():
             for index, term in enumerate(terms):
                 if isinstance(term.reward, UserReward):
@@ -93,8 +103,10 @@ class Task:
 def absolute_env(env: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """The `env` section with its files taken from `base`."""
     section = plain(env)
-    for key in section.keys() & {"name", "gym"}:
+    for key in section.keys() & {"name", "gym", "agent"}:
         section[key] = absolute_code(section[key], base)
     if isinstance(section.get("tools"), list):
         section["tools"] = [absolute_code(spec, base) for spec in section["tools"]]
+    if section.get("command") or section.get("cwd"):
+        section["cwd"] = os.path.abspath(base / os.path.expanduser(str(section.get("cwd") or ".")))
     return section

@@ -38,6 +38,14 @@ def parse_calls(text: str, tools: Collection[str] = ()) -> list[Call]:
     return list(_unmarked(text, tools))
 
 
+def before_calls(text: str) -> str:
+    """What a reply says ahead of its first call."""
+    marked = re.search(r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|python_tag\|>", text)
+    start = marked or _UNMARKED.search(text)
+    said = text[: start.start() if start else None].strip()
+    return said if marked else re.sub(r"(```\w*)?\s*\[?$", "", said).strip()
+
+
 def _is_xml(block: str) -> bool:
     return block.lstrip().startswith("<function=")
 

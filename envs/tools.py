@@ -83,7 +83,7 @@ def _union(schemas: list[dict[str, Any]]) -> dict[str, Any]:
     return {"type": kinds[0] if len(kinds) == 1 else kinds}
 
 
-def _conform(name: str, value: Any, schema: dict[str, Any], untyped: bool = False) -> Any:
+def conform(name: str, value: Any, schema: dict[str, Any], untyped: bool = False) -> Any:
     """`value` as the schema's type, where that loses nothing: "3" will do for 3. Raises ValueError."""
     kinds = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type", [])
     if isinstance(value, str) and "string" not in kinds and (kinds or untyped):
@@ -99,7 +99,7 @@ def _conform(name: str, value: Any, schema: dict[str, Any], untyped: bool = Fals
     if "enum" in schema and value not in schema["enum"]:
         raise ValueError(f"`{name}` must be one of {json.dumps(schema['enum'])}")
     if "items" in schema:
-        return [_conform(f"{name}[{index}]", item, schema["items"]) for index, item in enumerate(value)]
+        return [conform(f"{name}[{index}]", item, schema["items"]) for index, item in enumerate(value)]
     return value
 
 
@@ -130,7 +130,7 @@ class Tool:
             raise ValueError(f"there is no argument `{unknown[0]}` (it takes: {', '.join(known) or 'none'})")
         if missing := [name for name in parameters["required"] if name not in call.arguments]:
             raise ValueError(f"the argument `{missing[0]}` is missing")
-        return {name: _conform(name, value, known[name], call.untyped) for name, value in call.arguments.items()}
+        return {name: conform(name, value, known[name], call.untyped) for name, value in call.arguments.items()}
 
     def load(self) -> Callable[..., Any]:
         assert self.code is not None

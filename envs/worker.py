@@ -14,6 +14,7 @@ import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from envs.calling import one_line
 from envs.environment import as_messages
@@ -25,6 +26,9 @@ from envs.task import Task
 from envs.thinking import split_thinking
 from envs.tools import Toolbox
 
+if TYPE_CHECKING:
+    from envs.agents.session import Agents, AgentSession
+
 # Seconds, on top of env.timeout, after which an unused session is freed. That limit leaves out the time spent sampling,
 # so by itself it says nothing about how long a live episode may stay away.
 ABANDONED = 3600.0
@@ -33,9 +37,11 @@ SCORED_AT_ONCE = 256  # by score_rows
 
 @dataclass
 class _Session:
-    host: Process | None  # holds the environment's object; None with tools alone
+    host: Process | None  # holds the environment's object; None with tools alone, or an agent
+    agent: AgentSession | None = None
     expiry: asyncio.TimerHandle | None = None
     latest: tuple[int, str, asyncio.Task[Feedback]] | None = None  # turn, the reply's text, and the answer to it
+    last_word: asyncio.Task[Feedback] | None = None  # the answer to `cut_short`
 
 
 class EnvWorker:
@@ -49,6 +55,11 @@ class EnvWorker:
         self._sessions: dict[str, _Session] = {}
         self._numbers = itertools.count()
         self._closing: set[asyncio.Task[None]] = set()
+        self._agents: Agents | None = None
+        if task.agent:
+            from envs.agents import session  # loads the web framework
+
+            self._agents = session.Agents(task.agent, task.env, task.roles, self.hosts)
 
     async def start(self) -> None:
         """Import the user's files in a first process, so that one which cannot run on this node fails now."""
@@ -60,15 +71,19 @@ class EnvWorker:
                     await self.pool.warm(tool, shared=True)
             if self.task.environment:
                 await self.hosts.warm(self.task.environment, shared=True)
-        except (Failed, Fault) as error:
+            if self._agents:
+                await self._agents.start()
+        except (Failed, Fault, TaskError) as error:
             await self.close()
-            raise TaskError(str(error) if isinstance(error, Failed) else f"A file of the task {error}.") from None
+            raise TaskError(f"A file of the task {error}." if isinstance(error, Fault) else str(error)) from None
 
     async def close(self) -> None:
         for session in list(self._sessions):
             self._free(session)
         if self._closing:
             await asyncio.wait(self._closing, timeout=1.0)  # environments get a moment for their own `close`
+        if self._agents:
+            await self._agents.endpoint.close()
         await asyncio.gather(self.pool.close(), self.hosts.close(), *(reward.close() for reward in self._rewards))
 
     async def score(self, attempt: Attempt) -> Score:
@@ -101,6 +116,8 @@ class EnvWorker:
 
     async def reset(self, source: str, row: Row, seed: int) -> Opening:
         name, environment = f"{self.id}/{next(self._numbers)}", self.task.environment
+        if self._agents:
+            return await self._start_agent(name, self._agents.session(), row, seed)
         if environment is None:
             self._sessions[name] = _Session(None)
             self._touch(name)
@@ -115,24 +132,44 @@ class EnvWorker:
             return Opening(name, [], error=self._explain("reset", error))
         return Opening(name, messages, self.task.tools(), cue=cue)
 
-    async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
-        state = self._sessions.get(session)
-        if state is None:
+    async def _start_agent(self, name: str, agent: AgentSession, row: Row, seed: int) -> Opening:
+        self._sessions[name] = _Session(None, agent)
+        self._touch(name)
+        try:
+            first = await agent.reset(row, seed)
+        except SessionLost as error:
+            first = Feedback([], error=str(error))
+        if first.error:
+            self._free(name)
+        return Opening(name, first.messages, first.tools or None, first.error, first.cue)
+
+    def _live(self, session: str) -> _Session:
+        if session not in self._sessions:
             raise SessionLost(f"session {session} is unknown: it ended, expired or belonged to another worker")
         self._touch(session)
+        return self._sessions[session]
+
+    async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
+        state = self._live(session)
         if state.latest is None or (turn == state.latest[0] + 1 and state.latest[2].done()):
             state.latest = turn, reply.text, asyncio.create_task(self._advance(session, state, reply))
         elif (turn, reply.text) != state.latest[:2]:
             # The environment cannot be wound back, and its answer to another reply would be false.
             self._free(session)
             raise SessionLost(f"session {session} cannot take this reply for turn {turn} after turn {state.latest[0]}")
-        task = state.latest[2]
-        await asyncio.wait([task])  # a caller that gives up does not cancel the step
-        if task.cancelled():
-            raise SessionLost(f"session {session} was ended during its step")
-        return task.result()
+        return await _answer(session, state.latest[2])
+
+    async def cut_short(self, session: str, limit: str) -> Feedback:
+        """The episode ends at a limit, `max_turns` or `length`. An agent is told so, and still owes its reward."""
+        state = self._live(session)
+        if state.agent is None:
+            return Feedback([], done=True)
+        state.last_word = state.last_word or asyncio.create_task(state.agent.cut_short(limit))
+        return await _answer(session, state.last_word)
 
     async def _advance(self, name: str, state: _Session, reply: Reply) -> Feedback:
+        if state.agent:
+            return await state.agent.step(reply)
         try:
             if results := await self._toolbox.answer(reply.final):
                 return Feedback(results)
@@ -170,8 +207,10 @@ class EnvWorker:
             state.expiry.cancel()
         if state.latest:
             state.latest[2].cancel()
-        if state.host:
-            task = asyncio.create_task(self._close_environment(name, state.host))
+        if state.last_word:
+            state.last_word.cancel()
+        if closing := state.agent.close() if state.agent else state.host and self._close_environment(name, state.host):
+            task = asyncio.create_task(closing)
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
 
@@ -182,6 +221,13 @@ class EnvWorker:
                 await host.call(self.task.environment, "close", name, timeout=self.task.env.step_timeout)
         finally:
             host.release()
+
+
+async def _answer(session: str, task: asyncio.Task[Feedback]) -> Feedback:
+    await asyncio.wait([task])  # a caller that gives up does not cancel the step
+    if task.cancelled():
+        raise SessionLost(f"session {session} was ended during its step")
+    return task.result()
 
 
 def attempt_of(source: str, row: Row, completion: str) -> Attempt:

@@ -1,0 +1,139 @@
+"""One run of an agent program, as the turns of an episode.
+
+`reset` starts the program and waits for its first request. `step` answers that request, and waits for the next one or
+for the end. A request that repeats a role's conversation so far and adds to it is an observation, and so continues the
+same row of tokens. Any other is a new context.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from envs.agents.endpoint import Endpoint, Pending
+from envs.agents.programs import Command, Ending, Launch, Program
+from envs.agents.wire import ChatRequest, Refusal, as_echoed, echoes
+from envs.config import EnvConfig
+from envs.pool import Pool
+from envs.protocol import Feedback, Reply, Row
+
+START_SLOT = 2.0  # seconds for which a command that has not yet called counts as starting
+MOST_TURNED_AWAY = 32  # requests past a limit, after which a program is not going to stop by itself
+_LIMITS = {
+    "max_turns": Refusal("The episode has used all its replies (env.max_turns).", code="max_turns_exceeded"),
+    "length": Refusal("This exceeds the model's maximum context length.", "messages", "context_length_exceeded"),
+}
+
+
+class Agents:
+    """What the agent sessions of one environment worker share."""
+
+    def __init__(self, program: Program, env: EnvConfig, roles: Sequence[str], pool: Pool) -> None:
+        self.program, self.env, self.pool = program, env, pool
+        self.roles = tuple(roles) or ("policy",)
+        self.endpoint = Endpoint(env.host, self.roles)
+        # Starting takes CPU. If hundreds did it at once, each would miss its deadline.
+        self.starting = asyncio.Semaphore(env.processes) if isinstance(program, Command) else contextlib.nullcontext()
+
+    async def start(self) -> None:
+        await self.program.start(self.pool)
+        await self.endpoint.start()
+
+    def session(self) -> AgentSession:
+        return AgentSession(self)
+
+
+class AgentSession:
+    def __init__(self, agents: Agents) -> None:
+        self._agents, self._env = agents, agents.env
+        self._inbox = agents.endpoint.open()
+        self._stopped = asyncio.Event()
+        self._run: asyncio.Task[Ending] | None = None
+        self._asking: Pending | None = None  # the request for which the policy is sampling
+        self._conversations: dict[str, ChatRequest] = {}  # each role's latest request, with its reply appended
+        self._speaker = ""  # of the latest reply
+
+    async def reset(self, row: Row, seed: int) -> Feedback:
+        async with self._agents.starting:
+            if self._stopped.is_set():
+                return Feedback([], done=True, error="The episode ended before its agent started.")
+            launch = Launch(self._inbox.base_url, self._inbox.key, row, seed, self._stopped)
+            self._run = asyncio.create_task(self._agents.program.run(launch, self._agents.pool))
+            self._run.add_done_callback(lambda _: self._inbox.changed.set())
+            slot = min(START_SLOT, self._env.step_timeout)
+            await self._wait(self._inbox.oldest, slot)
+        return await self._next(self._env.step_timeout - slot)
+
+    async def step(self, reply: Reply) -> Feedback:
+        assert self._asking is not None
+        request = self._asking.request
+        said = as_echoed(self._asking.reply(reply))
+        self._speaker = request.cue.role
+        self._conversations[self._speaker] = replace(request, messages=[*request.messages, said])
+        return await self._next(self._env.step_timeout)
+
+    async def cut_short(self, limit: str) -> Feedback:
+        """The policy caused this, so the episode is scored whatever the program makes of the error."""
+        self._inbox.shut(_LIMITS[limit])
+        await self._wait(lambda: self._inbox.turned_away > MOST_TURNED_AWAY, self._env.step_timeout)
+        ending = self._ending()
+        return self._paid(ending if ending and not ending.error else Ending(self._env.limit_reward))
+
+    async def close(self) -> None:
+        self._agents.endpoint.expire(self._inbox)
+        self._stopped.set()
+        if self._run:
+            await asyncio.gather(self._run, return_exceptions=True)
+
+    def _ending(self) -> Ending | None:
+        return self._run.result() if self._run and self._run.done() else None
+
+    async def _wait(self, ready: Callable[[], object], seconds: float) -> None:
+        """Until `ready()`, the program's end or the deadline."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not ready() and not (self._run and self._run.done()):
+                    self._inbox.changed.clear()
+                    await self._inbox.changed.wait()
+
+    async def _next(self, seconds: float) -> Feedback:
+        await self._wait(self._inbox.oldest, seconds)
+        if ending := self._ending():
+            if not ending.error and not self._conversations:
+                ending = replace(ending, error="ended without a chat request to the address that it was given")
+            return self._failed(ending) if ending.error else self._paid(ending)
+        self._asking = self._inbox.oldest()
+        if self._asking:
+            return self._turn(self._asking.request)
+        late = f"made no request and did not end within env.step_timeout ({self._env.step_timeout:g} s)"
+        self._stopped.set()
+        if isinstance(self._agents.program, Command):
+            await self._wait(lambda: False, self._env.step_timeout)  # for what it wrote
+        return self._failed(replace(self._ending() or Ending(), error=late))
+
+    def _turn(self, request: ChatRequest) -> Feedback:
+        so_far = self._conversations.get(request.cue.role)
+        if so_far is None:
+            return Feedback(request.messages, cue=request.cue, tools=request.tools)
+        count = len(so_far.messages)
+        repeats = len(request.messages) >= count and all(map(echoes, request.messages, so_far.messages))
+        if repeats and request.tools == so_far.tools:
+            return Feedback(request.messages[count:], cue=request.cue)
+        return Feedback([], context=request.messages, cue=request.cue, tools=request.tools)
+
+    def _paid(self, ending: Ending) -> Feedback:
+        roles, own = self._agents.roles, ending.rewards or {}
+        if unknown := sorted(own.keys() - set(roles)):
+            return self._failed(replace(ending, error=f"rewarded {unknown[0]!r}; the roles are {', '.join(roles)}"))
+        earned = {role: ending.reward + own.get(role or roles[0], 0.0) for role in self._conversations}
+        return Feedback([], earned.pop(self._speaker, 0.0), done=True, rewards=earned)
+
+    def _failed(self, ending: Ending) -> Feedback:
+        cause = f"The agent {self._agents.program} {ending.error}."
+        if self._inbox.last_refusal:
+            cause += f" A request of it was refused: {self._inbox.last_refusal}"
+        if ending.stderr:
+            cause += f" Its standard error ends: {' '.join(ending.stderr.split())}"
+        return Feedback([], done=True, error=cause)
