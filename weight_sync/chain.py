@@ -39,18 +39,19 @@ class Chain:
         self._links: dict[_Key, Link] = {}
         self._checksums: dict[_Key, list[str]] = {}
         self._unpublished: dict[_Key, _Parts] = {}
+        self.head = 0  # the newest version
+        self.size = 0  # bytes in all published parts
         self.refresh()
 
     def refresh(self) -> None:
         """See what the writer has published and pruned since this reader opened the chain."""
         found = set(self._folders())
         self._links = {key: link for key, link in self._links.items() if key in found}
+        self._checksums = {key: self._checksums[key] for key in self._links}
+        self.head = max((version for version, _ in self._links), default=0)
+        self.size = sum(link.bytes for link in self._links.values())
         for key in found - self._links.keys():
             self._load(key)
-
-    @property
-    def head(self) -> int:
-        return max((version for version, _ in self._links), default=0)
 
     @property
     def oldest(self) -> int:
@@ -60,10 +61,8 @@ class Chain:
             version -= 1
         return version
 
-    @property
-    def size(self) -> int:
-        """Bytes in all published parts."""
-        return sum(link.bytes for link in self._links.values())
+    def link(self, version: int, anchor: bool = False) -> Link | None:
+        return self._links.get((version, anchor))
 
     def links(self) -> list[Link]:
         return [self._links[key] for key in sorted(self._links)]
@@ -173,7 +172,8 @@ class Chain:
         for key in sorted(self._links):
             if key < (base, True):
                 (self._path(key) / MANIFEST).unlink()
-                del self._links[key], self._checksums[key]
+                self.size -= self._links.pop(key).bytes
+                del self._checksums[key]
                 sync_path(self._path(key))  # the manifest must be gone before any of its parts is
                 shutil.rmtree(self._path(key))
 
@@ -205,6 +205,7 @@ class Chain:
                 raise ValueError("it does not describe its folder")
             self._links[key] = Link(*key, len(parts), sum(parts.values()), int(fields["dense_bytes"]))
             self._checksums[key] = list(parts)
+            self.head, self.size = max(self.head, key[0]), self.size + self._links[key].bytes
         except FileNotFoundError:
             pass  # unpublished, or being pruned
         except (ValueError, TypeError, KeyError) as error:

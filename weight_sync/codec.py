@@ -71,8 +71,8 @@ def advance(name: str, shape: tuple[int, ...], start: int, held: np.ndarray, new
     changed = np.flatnonzero(held != new)
     payload = b""
     if len(changed):
-        values = new[changed]
-        steps = (values - held[changed]).view(f"<i{held.itemsize}")  # wraps around
+        values = new.take(changed)
+        steps = (values - held.take(changed)).view(f"<i{held.itemsize}")  # wraps around
         zigzag = (steps << 1) ^ (steps >> (8 * held.itemsize - 1))
         gaps = (np.diff(changed, prepend=-1) - 1).astype(_GAP)
         payload = _compress([*_planes(gaps), *_planes(zigzag)])
@@ -159,7 +159,11 @@ def _planes(values: np.ndarray) -> np.ndarray:
 
 
 def _join(planes: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return np.stack(list(planes), axis=1).view(dtype).reshape(-1)
+    values = planes[-1].astype(dtype)
+    for plane in planes[-2::-1]:
+        values <<= 8
+        values |= plane
+    return values
 
 
 def _compress(planes: Iterable[np.ndarray]) -> bytes:

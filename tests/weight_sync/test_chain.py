@@ -51,7 +51,7 @@ def test_a_reader_follows_the_writer_when_it_refreshes(chain):
     with pytest.raises(WeightsError, match="pruned"):
         reader.read(link, 0)
     reader.refresh()
-    assert (reader.oldest, reader.head) == (4, 7)
+    assert (reader.oldest, reader.head, reader.size) == (4, 7, 55)
 
 
 def test_parts_keep_their_order_and_a_repeat_counts_once(chain):
@@ -188,3 +188,9 @@ def test_damaged_and_missing_files_are_named(chain):
             Chain(chain.folder)
     manifest.unlink()
     assert Chain(chain.folder).versions() == [0, 1, 2, 4, 5, 6]
+
+
+def test_a_link_is_found_by_its_version(chain):
+    chain.prune(2)
+    assert (chain.link(4), chain.link(4, anchor=True)) == (Link(4, False, 1, 10, 100), Link(4, True, 1, 25, 100))
+    assert chain.link(1) is chain.link(3, anchor=True) is chain.link(7) is None
