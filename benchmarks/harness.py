@@ -218,6 +218,6 @@ def peer_python(name: str, requirements: Sequence[str], *, torch: bool = True) -
         log = home.with_name(f"{name}.log")
         execute([sys.executable, "-m", "venv", "--clear", home], log)
         for batch in filter(None, [first, [*first, *requirements]]):
-            execute([python, "-m", "pip", "install", "--no-compile", *batch], log)
+            execute([python, "-m", "pip", "install", *batch], log)
         done.write_text(wanted)
     return python
