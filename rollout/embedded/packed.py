@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,10 @@ from weight_sync.model import published_parameters
 LEAST = 1 << 16  # elements; a smaller weight gains less than the call costs
 USUAL_ROWS = 32  # oneDNN's hint for the blocking
 RUN = 1 << 20  # elements of a dense patch that are placed at once
+
+# oneDNN and torch each keep a kernel for every shape and number of rows: by default 1,024, which take some 500 MB.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def can_pack() -> bool:
