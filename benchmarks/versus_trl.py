@@ -37,9 +37,13 @@ LEARNING: dict[str, dict[str, Side]] = {
 }
 TRL_SETTINGS: dict[str, Side] = {
     "As compared": trl,
-    **{f"Micro-batch {size}": partial(trl, micro_batch=size) for size in (4, 8, 16, 32) if size != MICRO_BATCH},
+    **{f"Micro-batch {size}": partial(trl, micro_batch=size) for size in (2, 4, 8, 16) if size != MICRO_BATCH},
     "Static cache": partial(trl, cache_implementation="static"),
-    "Continuous batching": partial(trl, use_transformers_continuous_batching=True),
+    "Continuous batching": partial(
+        trl,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config={"num_blocks": 256, "block_size": 16, "max_batch_tokens": 512},
+    ),
 }
 PARTS = (*LEARNING, "unskippable", "trl_settings")
 

@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import multiprocessing
 import random
@@ -28,7 +29,7 @@ from recipes import arithmetic
 QUICKSTART: Any = OmegaConf.load(ROOT / "recipes" / "quickstart.yaml")
 TARGET = 0.5
 TRL = ["trl==1.20.0", "transformers==5.27.1"]
-MICRO_BATCH = 8
+MICRO_BATCH = 4
 REWARDS = {"correct": "recipes/arithmetic.py:correct", "noise": "benchmarks/versus_trl_reward.py:noise"}
 
 
@@ -83,7 +84,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sa
 
 def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
     """It waits, off its clock, while a version is scored, and is stopped at the target. It writes no checkpoint."""
-    python, algorithm = peer_python("trl", TRL), QUICKSTART.algorithm
+    python, algorithm = _trl_python(job.folder.parent), QUICKSTART.algorithm
     settings = {
         "use_cpu": True,
         "bf16": False,
@@ -140,6 +141,14 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
         "held_out": held_out,
         "peak": memory.peak,
     }
+
+
+@functools.cache
+def _trl_python(out: Path) -> Path:
+    """The first import compiles the modules, which is no part of a usual start-up."""
+    python = peer_python("trl", TRL)
+    execute([python, "-c", "from trl import GRPOTrainer"], out / "trl-import.log", env={"PYTHONDONTWRITEBYTECODE": ""})
+    return python
 
 
 @contextlib.contextmanager
