@@ -7,7 +7,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import multiprocessing
 import random
@@ -84,7 +83,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sa
 
 def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
     """It waits, off its clock, while a version is scored, and is stopped at the target. It writes no checkpoint."""
-    python, algorithm = _trl_python(job.folder.parent), QUICKSTART.algorithm
+    python, algorithm = peer_python("trl", TRL), QUICKSTART.algorithm
     settings = {
         "use_cpu": True,
         "bf16": False,
@@ -141,14 +140,6 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
         "held_out": held_out,
         "peak": memory.peak,
     }
-
-
-@functools.cache
-def _trl_python(out: Path) -> Path:
-    """The first import compiles the modules, which is no part of a usual start-up."""
-    python = peer_python("trl", TRL)
-    execute([python, "-c", "from trl import GRPOTrainer"], out / "trl-import.log", env={"PYTHONDONTWRITEBYTECODE": ""})
-    return python
 
 
 @contextlib.contextmanager
