@@ -130,13 +130,14 @@ def _target(taken: dict[str, list[Sample]]) -> Table:
         "From the start of the command to the first version that scores the target. Every second version from 4 on is "
         "scored off the clock, by one evaluator for both sides: one reply to each of 128 held-out questions, at "
         "temperature 1, so with a standard error of 0.044. Offbeat's time includes its checkpoints; TRL writes none."
+        " A run that never reaches the target counts as infinitely slow."
     )
     columns = ["", "Seconds", "Times faster than TRL's best", "Steps, by seed"]
     return Table(f"Time to held-out reward {TARGET}", columns, rows, note)
 
 
 def _settings(taken: dict[str, list[Sample]]) -> Table:
-    rows = [
+    rows: list[list[str | Spread]] = [
         [
             name,
             _each(runs, lambda run: run["generation"][0]),

@@ -28,7 +28,7 @@ from recipes import arithmetic
 QUICKSTART: Any = OmegaConf.load(ROOT / "recipes" / "quickstart.yaml")
 TARGET = 0.5
 TRL = ["trl==1.20.0", "transformers==5.27.1"]
-MICRO_BATCH = 4
+MICRO_BATCH = 4  # `versus_trl:trl_settings` shows whether another size is faster on this machine
 REWARDS = {"correct": "recipes/arithmetic.py:correct", "noise": "benchmarks/versus_trl_reward.py:noise"}
 
 
@@ -56,6 +56,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sa
         *(f"data.train={job.prompts()}", "data.shuffle=false", f"reward={ROOT / REWARDS[job.reward]}", "eval.sets={}"),
         *(f"run.seed={job.seed}", f"run.steps={job.steps}", f"learner.lr={job.lr}"),
         *(f"algorithm.max_staleness={staleness}", "rollout.gpus=0", "learner.gpus=0"),
+        f"model.name={QUICKSTART.model.name}",
     ]
     with PeakMemory() as memory:
         run = train("quickstart", job.folder, overrides, watch=memory.follow)
@@ -145,13 +146,13 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
 @contextlib.contextmanager
 def _scoring(seed: int) -> Iterator[Callable[[Path, int], float]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda weights, version: pool.submit(_score, seed, weights, version).result()
+        yield lambda weights, version: pool.submit(_score, QUICKSTART.model.name, seed, weights, version).result()
 
 
-def _score(seed: int, weights: Path, version: int) -> float:
+def _score(model: str, seed: int, weights: Path, version: int) -> float:
     from benchmarks.versus_trl_scorer import scorer
 
-    return scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed).score(weights, version)
+    return scorer(model, QUICKSTART.rollout.max_new_tokens, seed).score(weights, version)
 
 
 class PeakMemory:
