@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from learner.products import add_product, linear
 
 CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}  # logits held at once, 4 bytes each
 _CPU_CACHE = 1 << 18  # logits whose softmax temporaries stay in a core's cache
@@ -69,7 +71,7 @@ class ChunkedHead(torch.autograd.Function):
         for start in range(0, len(hidden), step):
             span = slice(start, start + step)
             ctx.last = logits = None
-            logits = squash.apply_(nn.functional.linear(hidden[span], weight, bias).float(), temperatures[span])
+            logits = squash.apply_(linear(hidden[span], weight, bias).float(), temperatures[span])
             inside = ((drawn_from >= start) & (drawn_from < span.stop)).nonzero()[:, 0]
             places = (drawn_from[inside] - start) * vocabulary + targets[inside]
             chosen[inside] = logits.view(-1)[places]
@@ -100,7 +102,7 @@ class ChunkedHead(torch.autograd.Function):
         for span, inside, places in reversed(ctx.chunks):
             logits, ctx.last = ctx.last, None
             if logits is None:
-                logits = squash.apply_(nn.functional.linear(hidden[span], weight, bias).float(), temperatures[span])
+                logits = squash.apply_(linear(hidden[span], weight, bias).float(), temperatures[span])
             bend = None if squash.cap is None else (logits * (temperatures[span] / squash.cap)).square_().neg_().add_(1)
             logprobs = logits.sub_(total[span, None]).clamp_(min=_FLOOR)
             factor = by_total[span]
@@ -113,11 +115,9 @@ class ChunkedHead(torch.autograd.Function):
             if by_bias is not None:
                 by_bias += by_logit.sum(0)
             by_logit = by_logit.to(weight.dtype)
-            torch.mm(by_logit, weight, out=by_hidden[span])
-            if ctx.needs_input_grad[1] and weight.dtype == torch.float32:
-                by_weight.addmm_(by_logit.T, hidden[span])
-            elif ctx.needs_input_grad[1]:
-                by_weight.add_(by_logit.T @ hidden[span])
+            by_hidden[span] = linear(by_logit, weight.T)
+            if ctx.needs_input_grad[1]:
+                add_product(by_weight, by_logit, hidden[span])
             del logprobs, by_logit, factor, bend
         return by_hidden, by_weight if fresh else None, by_bias, None, None, None, None
 

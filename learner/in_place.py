@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from learner.products import add_product, linear
+
 
 def accumulate_in_place(model: nn.Module) -> None:
     """Every trained weight must have a dense `.grad` from now on."""
@@ -28,12 +30,12 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(inputs)
         ctx.weight = weight
         # Detached, because autograd forbids changing a view in place, which some models do to a layer's output.
-        return nn.functional.linear(inputs, weight, bias).detach()
+        return linear(inputs, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, by_output: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         (inputs,), weight = ctx.saved_tensors, ctx.weight
         flat = by_output.reshape(-1, weight.shape[0])
-        weight.grad.addmm_(flat.T, inputs.reshape(-1, weight.shape[1]))
+        add_product(weight.grad, flat, inputs.reshape(-1, weight.shape[1]))
         _, has_bias, has_inputs = ctx.needs_input_grad
-        return None, flat.sum(0) if has_bias else None, (flat @ weight).view(inputs.shape) if has_inputs else None
+        return None, flat.sum(0) if has_bias else None, linear(by_output, weight.T) if has_inputs else None
