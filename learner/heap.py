@@ -12,9 +12,11 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def keep_freed_memory() -> None:
-    """For the whole process, so for one that does nothing else. Call it once loading's temporaries are gone."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most it allows; a larger block is mapped for itself
-        mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_TOP_PAD, 64 << 20)  # the size of a thread's heaps, which are unmapped whatever the threshold
+    """From now on, in the whole process. What loading left behind is given back first."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most it allows; a larger block is mapped for itself
+    libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(_TOP_PAD, 64 << 20)  # the size of a thread's heaps, which are else unmapped whatever the threshold

@@ -1,7 +1,7 @@
 """Weight gradients added straight into `.grad`, for a single process that computes in fp32.
 
 Autograd makes each weight's gradient in fresh memory and then adds it. That costs the same however few tokens a pass
-has, and a streaming learner's passes are small.
+has, and a streaming learner's passes are small. Frozen layers come this way too, for its quicker products.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ def accumulate_in_place(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             module.sparse = True  # only the rows that were looked up are added
-        elif type(module) is nn.Linear and module.weight.requires_grad:
+        elif type(module) is nn.Linear:
             module.forward = functools.partial(_Linear.apply, module.weight, module.bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs)
+        ctx.save_for_backward(inputs if weight.requires_grad else None)
         ctx.weight = weight
         # Detached, because autograd forbids changing a view in place, which some models do to a layer's output.
         return linear(inputs, weight, bias).detach()
@@ -36,6 +36,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, by_output: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
         (inputs,), weight = ctx.saved_tensors, ctx.weight
         flat = by_output.reshape(-1, weight.shape[0])
-        add_product(weight.grad, flat, inputs.reshape(-1, weight.shape[1]))
-        _, has_bias, has_inputs = ctx.needs_input_grad
+        trained, has_bias, has_inputs = ctx.needs_input_grad
+        if trained:
+            add_product(weight.grad, flat, inputs.reshape(-1, weight.shape[1]))
         return None, flat.sum(0) if has_bias else None, linear(by_output, weight.T) if has_inputs else None

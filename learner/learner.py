@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from experience.records import Group
 from learner.config import LearnerError, Settings
 from learner.gradient import Batch, Gradient, Sample
+from learner.heap import keep_freed_memory
 from learner.in_place import accumulate_in_place
 from learner.objectives import Loss, Objective
 from learner.optimizer import Optimizer, assign, hidden_matrices
@@ -66,12 +67,13 @@ class Learner:
         self.policy.probe()
         parameters = {name: module.get_parameter(name) for name in names}
         self.optimizer = Optimizer(parameters, self.weights.tensors, matrices, self._published, ranks)
-        if world == 1 and self._compute == torch.float32:
-            accumulate_in_place(module)
+        self._speed_up(module)
         self._files = StateFiles(self.optimizer, settings.learner.timeout)
         self._reference: Policy | None = None
         self._teacher = None if teacher is None else self._load_teacher(teacher)
         self._swap = Swap(ranks.device)
+        if not ranks.gpu:
+            keep_freed_memory()
 
         self._gradient: Gradient | None = None  # of the open step
         self._batches: list[Batch] = []
@@ -214,7 +216,12 @@ class Learner:
             raise WeightsError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
         policy = Policy(module.requires_grad_(False), self.ranks, self._compute)
         policy.probe()
+        self._speed_up(module)
         return policy
+
+    def _speed_up(self, module: nn.Module) -> None:
+        if self.ranks.world == 1 and self._compute == torch.float32:
+            accumulate_in_place(module)
 
     @contextmanager
     def _starting_policy(self) -> Iterator[Policy]:
@@ -225,6 +232,7 @@ class Learner:
         if self._reference is None:
             self._reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
             self._reference.imitate(self.policy)
+            self._speed_up(self._reference.model)
         yield self._reference
 
     def _open_step(self, call: str) -> Gradient:

@@ -7,12 +7,18 @@ by the processor and not by a timing, so that a replay on the same machine repea
 from __future__ import annotations
 
 import functools
+import os
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-_PIECE = 1 << 20  # elements of a gradient made at a time, so that they are still in cache when they are added
+LEAST = 1 << 23  # multiplications; a smaller product gains less than oneDNN's call costs
+PIECE = 1 << 20  # elements of a gradient made at a time, so that they are still in cache when they are added
+
+# oneDNN would keep 1,024 kernels of half a megabyte, and every size of pass brings new ones. One pass uses about 20.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 
 @functools.cache
@@ -37,15 +43,16 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left.T @ right`, with no temporary of that size in fp32."""
-    if _by_onednn(left, right):
-        rows = max(1, _PIECE // total.shape[1])
+    if _by_onednn(left.T, right.T):
+        rows = max(1, PIECE // total.shape[1])
         for part, columns in zip(total.split(rows), left.split(rows, 1), strict=True):
-            part.add_(linear(columns.T.contiguous(), right.T))
+            part.add_(linear(columns.T, right.T))
     elif left.dtype == total.dtype:
         total.addmm_(left.T, right)
     else:
         total.add_(left.T @ right)
 
 
-def _by_onednn(first: Tensor, second: Tensor) -> bool:
-    return first.is_cpu and first.dtype == second.dtype == torch.float32 and first.numel() > 0 and prefers_onednn()
+def _by_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    plain = inputs.is_cpu and inputs.ndim > 1 and inputs.dtype == weight.dtype == torch.float32
+    return plain and inputs.numel() * len(weight) >= LEAST and prefers_onednn()
