@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
@@ -37,6 +38,10 @@ class EnvActor(Shell):
         with self._activity("environment"):
             return await self._worker.step(session, turn, reply)
 
+    async def cut_short(self, session: str, limit: str) -> Feedback:
+        with self._activity("environment"):
+            return await self._worker.cut_short(session, limit)
+
     async def end(self, session: str) -> None:
         await self._worker.end(session)
 
@@ -45,6 +50,7 @@ class EnvClient:
     """A call goes to the worker with the fewest of ours in flight, and on to another if that one dies."""
 
     def __init__(self) -> None:
+        self.unrewarded: Collection[str] = ()  # sources that only their environment scores
         self._handles: dict[str, Any] = {}
         self._in_flight: Counter[str] = Counter()
         self._calls: Counter[str] = Counter()
@@ -56,13 +62,16 @@ class EnvClient:
         self._watchers.wake()
 
     async def score(self, attempt: Attempt) -> Score:
-        return await self._anywhere("score", attempt)
+        return Score(0.0) if attempt.source in self.unrewarded else await self._anywhere("score", attempt)
 
     async def reset(self, source: str, row: Row, seed: int) -> Opening:
         return await self._anywhere("reset", source, row, seed)
 
     async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
         return await self._call(session.partition("/")[0], "step", session, turn, reply)
+
+    async def cut_short(self, session: str, limit: str) -> Feedback:
+        return await self._call(session.partition("/")[0], "cut_short", session, limit)
 
     async def end(self, session: str) -> None:
         with contextlib.suppress(SessionLost):

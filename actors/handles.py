@@ -40,22 +40,22 @@ class StoreHandle:
         self._reservation = supervisor.reserve("store")
         self._member: Member | None = None
         self._opened = asyncio.Event()
-        self._first_step = 0
+        self._first_steps: tuple[int, ...] = ()
 
     async def start(self, spec: StoreSpec) -> Opened:
         with self._fatal():
             member = self._supervisor.create(StoreActor, "store", "store", self._reservation)
             await self._supervisor.arrival(member, self._reservation)
             opened = await self._supervisor.starting(member, "start", spec)
-        self._member, self._first_step = member, opened.step
+        self._member, self._first_steps = member, opened.steps
         self._opened.set()
         self._supervisor.spawn(self._watch(member))
         return opened
 
-    async def take(self, step: int) -> AsyncIterator[SeatedGroup]:
+    async def take(self, step: int, lane: int) -> AsyncIterator[SeatedGroup]:
         """The step's groups, as they finish."""
         while True:
-            taken = await self.call("take", step)
+            taken = await self.call("take", step, lane)
             for group in taken.groups:
                 yield group
             if taken.exhausted:
@@ -63,10 +63,10 @@ class StoreHandle:
             if taken.closed:
                 return
 
-    async def first_step(self) -> int:
+    async def first_step(self, lane: int) -> int:
         """The first that the log did not have once this store held the lease. Until then an old one may add to it."""
         await self._opened.wait()
-        return self._first_step
+        return self._first_steps[lane]
 
     async def actor(self) -> Any:
         await self._opened.wait()
@@ -83,7 +83,7 @@ class StoreHandle:
         """On the way out, whatever the reason."""
         if self._member is not None:
             with contextlib.suppress(Lost, TimeoutError):
-                await asyncio.wait_for(self._member.call("close", False), timeout)
+                await asyncio.wait_for(self._member.call("close"), timeout)
 
     async def _watch(self, member: Member) -> None:
         with self._fatal():
@@ -185,22 +185,25 @@ class RolloutPool(_Pool):
     shell, role = RolloutActor, "rollout"
 
     def __init__(self, supervisor: Supervisor, spec: RolloutSpec, store: StoreHandle, environments: EnvPool) -> None:
+        self._foreign = any(engine.foreign for engine in spec.engines)
+        self.role = "foreign" if self._foreign else "rollout"
         self._spec, self._store, self._environments = spec, store, environments
         self._engines: set[str] = set()
         super().__init__(supervisor)
 
-    def adopt(self, version: int) -> None:
+    def adopt(self, version: int, lane: int) -> None:
         """Announce a published version. Workers fetch it while they sample, and episodes in flight carry on."""
-        self._supervisor.spawn(self._store.call("announce", version))
+        self._supervisor.spawn(self._store.call("announce", version, lane))
 
     async def _start(self, member: Member) -> None:
         arguments = self._spec, await self._store.actor(), self._demand.threads, self._demand.gpus
         engine = await self._supervisor.starting(member, "start", *arguments)
         if engine not in self._engines:
             self._engines.add(engine)
-            self._supervisor.observer.event("engine", f"Engine: {engine}", engine=engine, gpus=self._demand.gpus)
+            message = f"{'Foreign engine' if self._foreign else 'Engine'}: {engine}"
+            self._supervisor.observer.event("engine", message, engine=engine, gpus=self._demand.gpus)
         self._environments.subscribe(member)
-        await self._store.call("join", member.name, self._spec.config.concurrency)
+        await self._store.call("join", member.name, self._spec.config.concurrency, self._foreign)
         await self._supervisor.starting(member, "serve")
 
     async def _remove(self, member: Member) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from actors.config import ClusterError, Placement, Resources
 
@@ -36,21 +36,32 @@ class Roles:
     store: Resources
     env: Placement
     rollout: Placement
-    learner: Placement | None  # evaluation has none
+    learner: Placement | None  # evaluation has none, and neither have policies that each have their own
     tensor_parallel: int = 1
+    more: dict[str, Placement] = field(default_factory=dict)  # `foreign`, and `learner-` with each policy's name
+
+    @property
+    def _models(self) -> dict[str, Placement]:
+        return {**({"learner": self.learner} if self.learner else {}), **self.more, "rollout": self.rollout}
 
     @property
     def cpus(self) -> float:
-        return self.store.cpus + sum(role.cpus * role.most for role in (self.env, self.rollout, self.learner) if role)
+        return self.store.cpus + sum(role.cpus * role.most for role in (self.env, *self._models.values()))
 
     def demands(self, cluster_gpus: float, local_cores: int | None) -> dict[str, Demand]:
         """Where the recipe is silent, models get whole GPUs if there are any, and share a cluster's only one."""
-        models = {"learner": self.learner, "rollout": self.rollout} if self.learner else {"rollout": self.rollout}
+        models = self._models
+        learners = [name for name in models if name.startswith("learner")]
         count = sum(role.most for role in models.values())
         unset = [role for role in models.values() if role.gpus is None]
-        whole = {"learner": 1.0, "rollout": float(self.tensor_parallel)}
+        whole = {name: 1.0 if name in learners else float(self.tensor_parallel) for name in models}
         defaults = whole if cluster_gpus else dict.fromkeys(whole, 0.0)
-        if unset and cluster_gpus == 1 and self.tensor_parallel == 1 and (not self.learner or self.learner.most == 1):
+        if (
+            unset
+            and cluster_gpus == 1
+            and self.tensor_parallel == 1
+            and all(models[name].most == 1 for name in learners)
+        ):
             left = 1 - sum(role.gpus * role.fewest for role in (*models.values(), self.env) if role.gpus)
             share = math.floor(100 * left / sum(role.fewest for role in unset) + _ROUNDING) / 100
             defaults = dict.fromkeys(whole, share) if share > 0 else whole
@@ -59,9 +70,9 @@ class Roles:
             gpus = defaults.get(name, 0.0) if role.gpus is None else role.gpus
             threads = role.threads or max(int(role.cpus), (local_cores or 0) // count, 1)
             demands[name] = Demand(name, role.fewest, role.most, _amounts(role, gpus), threads)
-        if "learner" in demands and demands["learner"].gpus > 1:
+        if any(demands[name].gpus > 1 for name in learners):
             raise ClusterError("learner.gpus is for one rank, which uses one GPU. Raise learner.workers instead.")
-        if "learner" in demands and demands["learner"].fewest > 1 and 0 < demands["learner"].gpus < 1:
+        if any(demands[name].fewest > 1 and 0 < demands[name].gpus < 1 for name in learners):
             raise ClusterError("learner.gpus: NCCL cannot run two ranks on one GPU. Give each rank a whole one.")
         if 0 < demands["rollout"].gpus < self.tensor_parallel > 1:
             raise ClusterError(f"rollout.gpus is below rollout.tensor_parallel. Set it to {self.tensor_parallel}.")
@@ -79,7 +90,7 @@ def misfit(demands: list[Demand], nodes: list[Amounts]) -> str | None:
         if (room := sum(_times(demand.amounts, node) for node in nodes)) < demand.fewest:
             what = "no node has" if not room else f"the nodes have room for only {room} with"
             return f"{demand.role}: {what} {_describe(demand.amounts)}"
-    for size in range(2, len(demands) + 1):
+    for size in (2, 3, len(demands)):  # many policies have too many subsets to try them all
         for rivals in itertools.combinations(demands, size):
             theirs = [node for node in nodes if any(_times(each.amounts, node) for each in rivals)]
             for name in dict.fromkeys(name for each in rivals for name in each.amounts):

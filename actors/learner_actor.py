@@ -35,6 +35,7 @@ class LearnerActor(Shell):
         self._thread = ThreadPoolExecutor(1, "learner")
         self._checkpoints = Checkpoints(spec.paths.checkpoints)
         self._model: ModelConfig = await local_model(spec.model, store)
+        self._teacher = await local_model(spec.teacher, store) if spec.teacher else None
         self._saving: Future[Any] | None = None
         with socket.socket() as probe:
             probe.bind((node, 0))
@@ -59,6 +60,7 @@ class LearnerActor(Shell):
                 world=world,
                 rendezvous=rendezvous if world > 1 else None,
                 device="cuda" if gpus else "cpu",
+                teacher=self._teacher,
             )
 
         await self._work("load", build)
@@ -81,7 +83,7 @@ class LearnerActor(Shell):
             for part in parts:  # the next is coded while this one is written
                 if sent is not None:
                     sent.result()
-                sent = self._store.put_part.remote(self._incarnation, version, part, anchor).future()
+                sent = self._store.put_part.remote(self._incarnation, version, part, anchor, self._spec.lane).future()
             if sent is not None:
                 sent.result()
 
@@ -119,6 +121,12 @@ class LearnerActor(Shell):
     async def saved(self) -> None:
         assert self._saving is not None
         await self._on_disk(self._saving.result)
+
+    async def swap_out(self) -> None:
+        await self._work("swap", self._learner.swap_out)
+
+    async def swap_in(self) -> None:
+        await self._work("swap", self._learner.swap_in)
 
     # Rank 0 alone
 

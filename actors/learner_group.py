@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from actors.handles import StoreHandle, fatal
 from actors.learner_actor import LearnerActor
 from actors.specs import LearnerSpec, SeatedGroup, StepSettings
 from actors.supervisor import Lost, Member, Supervisor
-from actors.waiting import Watchers, first, within
+from actors.turns import Turns
+from actors.waiting import Watchers, all_of, first, within
 from experience.log import Commit
+from experience.records import POLICY
 
 
 @dataclass
@@ -30,11 +33,21 @@ class _OpenStep:
     closed: bool = False
 
 
+class Room:
+    """Devices for the ranks of one learner group, or of several that take turns."""
+
+    def __init__(self, supervisor: Supervisor, role: str, groups: int = 1) -> None:
+        self.role, self.groups, self.turns = role, groups, Turns()
+        self.reservation = supervisor.reserve(role, supervisor.demands[role].fewest)
+
+
 class LearnerGroup:
-    def __init__(self, supervisor: Supervisor, spec: LearnerSpec, store: StoreHandle) -> None:
+    def __init__(self, supervisor: Supervisor, spec: LearnerSpec, store: StoreHandle, room: Room) -> None:
+        self.policy, self.lane = spec.policy, spec.lane
         self.metrics: dict[int, dict[str, float]] = {}  # of the last update
         self._supervisor, self._spec, self._store = supervisor, spec, store
-        self._demand = supervisor.demands["learner"]
+        self._room, self._demand = room, supervisor.demands[room.role]
+        self._loaded = False  # whether the ranks have a model
         self._open = _OpenStep(-1)  # until the store has opened
         self._version = -1  # that the ranks hold
         self._ranks: list[Member] = []
@@ -42,7 +55,7 @@ class LearnerGroup:
         self._checkpointed: int | None = None
         self._export_to: Path | None = None
         self._watchers = Watchers()
-        self._task = supervisor.spawn(self._keep(supervisor.reserve("learner", self._demand.fewest)))
+        self._task = supervisor.spawn(self._keep())
 
     def accumulate(self, group: SeatedGroup) -> None:
         """Start on this group's gradient. Returns at once."""
@@ -71,19 +84,31 @@ class LearnerGroup:
         self._watchers.wake()
         await asyncio.shield(self._task)
 
-    async def _keep(self, reservation: Any) -> None:
+    async def swap_out(self) -> None:
+        ranks = self._ranks
+        try:
+            await all_of(self._ask(rank, "swap_out") for rank in ranks if self._loaded)
+        except Lost:
+            for rank in ranks:  # its own task notices, and rebuilds the group
+                self._supervisor.kill(rank)
+
+    async def swap_in(self) -> None:
+        await all_of(self._ask(rank, "swap_in") for rank in self._ranks if self._loaded)
+
+    async def _keep(self) -> None:
         supervisor, proven = self._supervisor, False
         for self._incarnation in itertools.count():
             try:
-                await self._start(reservation)
+                await self._start()
                 proven = True
                 return await first(*map(supervisor.watch, self._ranks), self._work())
             except Lost as loss:
                 cause = await self._root_cause(loss)
-            self._version = -1
+            self._version, self._loaded = -1, False
             for rank in self._ranks:
                 supervisor.kill(rank)
-            await self._store.call("fence", -1)
+            self._room.turns.give_up(self, gone=True)
+            await self._tell_store("fence", -1)
             if isinstance(cause.error, PLAIN_ERRORS) or (cause.error is not None and not proven):
                 raise fatal(supervisor, cause)
             await supervisor.spend(cause)
@@ -92,28 +117,33 @@ class LearnerGroup:
         """A rank's error may be the echo of another rank's death."""
         if loss.error is not None:
             try:
-                await _all(self._supervisor.feel(rank) for rank in self._ranks if rank is not loss.member)
+                await all_of(self._supervisor.feel(rank) for rank in self._ranks if rank is not loss.member)
             except Lost as death:
                 return death
         return loss
 
-    async def _start(self, reservation: Any) -> None:
-        supervisor, demand, world = self._supervisor, self._demand, self._demand.fewest
+    async def _start(self) -> None:
+        supervisor, demand, world, room = self._supervisor, self._demand, self._demand.fewest, self._room
+        prefix = "learner" if self.policy == POLICY else f"learner-{self.policy}"
         suffix = f".{self._incarnation}" if self._incarnation else ""
-        names = [f"learner-{rank}{suffix}" for rank in range(world)]
-        self._ranks = [supervisor.create(LearnerActor, "learner", name, reservation, k) for k, name in enumerate(names)]
-        await _all(supervisor.arrival(rank, reservation) for rank in self._ranks)
+        self._ranks = [
+            supervisor.create(LearnerActor, room.role, f"{prefix}-{rank}{suffix}", room.reservation, rank, room.groups)
+            for rank in range(world)
+        ]
+        await all_of(supervisor.arrival(rank, room.reservation) for rank in self._ranks)
         arguments = self._spec, await self._store.actor(), self._incarnation
-        addresses = await _all(supervisor.starting(rank, "prepare", *arguments) for rank in self._ranks)
-        await _all(
+        addresses = await all_of(supervisor.starting(rank, "prepare", *arguments) for rank in self._ranks)
+        await room.turns.take(self)
+        await all_of(
             supervisor.starting(rank, "start", index, world, addresses[0], demand.threads, demand.gpus)
             for index, rank in enumerate(self._ranks)
         )
+        self._loaded = True
 
     async def _work(self) -> None:
         if self._open.step < 0:
-            self._open = _OpenStep(await self._store.first_step())
-        head = await self._store.call("fence", self._incarnation)
+            self._open = _OpenStep(await self._store.first_step(self.lane))
+        head = await self._tell_store("fence", self._incarnation)
         await self._restore(head)
         saving: asyncio.Future[None] = asyncio.ensure_future(asyncio.sleep(0))
         try:
@@ -121,8 +151,12 @@ class LearnerGroup:
                 every = self._spec.checkpoint_every
                 if every and self._version % every == 0:
                     saving = await self._checkpoint(saving)
+                self._room.turns.give_up(self)
             if self._version != self._checkpointed and self._version:
                 saving = await self._checkpoint(saving)
+            if self._room.groups > 1:  # the others go on without it
+                await self._each("swap_out")
+                self._room.turns.give_up(self, gone=True)
             await saving
         finally:
             if not saving.cancel() and not saving.cancelled():
@@ -138,7 +172,7 @@ class LearnerGroup:
         return await first(failure(), job)
 
     async def _restore(self, head: int) -> None:
-        event = self._supervisor.observer.event
+        event = self._event
         checkpoint, passed_over = await self._ask(self._ranks[0], "newest_checkpoint", head)
         for reason in passed_over:
             event("damaged", f"{reason}.")
@@ -160,13 +194,13 @@ class LearnerGroup:
         """One step, or False when the run is to finish."""
         step = self._version
         if step < self._open.step:
-            await self._replay(await self._store.call("committed", step))
+            await self._replay(await self._tell_store("committed", step))
         elif not await self._stream(self._open):
             return False
         metrics = (await self._each("update"))[0]
         if step < head:
             same = all(await self._each("adopt", step + 1))
-            self._supervisor.observer.event("replayed", step=step, same=same, lr=metrics.get("learning_rate"))
+            self._event("replayed", step=step, same=same, lr=metrics.get("learning_rate"))
         else:
             await self._publish(step + 1, anchor=False)
         self._version = step + 1
@@ -183,50 +217,66 @@ class LearnerGroup:
             await self._accumulate(commit.step, batch)
 
     async def _stream(self, live: _OpenStep) -> bool:
-        await self._watchers.until(lambda: live.batches or live.pending or live.closed or self._export_to)
+        def has_news() -> object:
+            return (live.pending and self._spec.stream) or live.closed or self._export_to
+
+        await self._wait(lambda: live.batches or has_news())
         if self._export_to:
             return False
         await self._each("begin", live.step, self._spec.settings)
         for index in itertools.count():
             if index == len(live.batches):
-                await self._watchers.until(lambda: live.pending or live.closed or self._export_to)
+                await self._wait(has_news)
                 if self._export_to:
                     return False  # the loop left in mid-step, and its groups stay in the journal
                 if not live.pending:
                     break
                 live.batches, live.pending = [*live.batches, live.pending], []
             await self._accumulate(live.step, live.batches[index])
-        await self._store.call("commit", Commit(live.step, live.batches, self._spec.settings.to_json()))
+        await self._tell_store("commit", Commit(live.step, live.batches, self._spec.settings.to_json()))
         return True
+
+    async def _wait(self, holds: Callable[[], object]) -> None:
+        if not holds():
+            self._room.turns.give_up(self)
+            await self._watchers.until(holds)
 
     async def _accumulate(self, step: int, batch: list[int]) -> None:
         # The ranks are given a reference, so the tokens never pass through the controller.
-        await self._each("accumulate", (await self._store.actor()).groups.remote(step, batch))
+        await self._each("accumulate", (await self._store.actor()).groups.remote(step, batch, self.lane))
 
     async def _publish(self, version: int, anchor: bool) -> None:
         dense_bytes = (await self._each("publish", version, anchor))[0]
-        await self._store.call("publish", self._incarnation, version, dense_bytes, anchor)
+        await self._tell_store("publish", self._incarnation, version, dense_bytes, anchor)
 
     async def _checkpoint(self, previous: asyncio.Future[None]) -> asyncio.Future[None]:
         """Capture the state now, and write it while training goes on."""
         version, limit = self._version, self._spec.sync.keep_gb * 1e9
         await previous
         await self._each("save", await self._ask(self._ranks[0], "stage", version))
-        if await self._store.call("wants_anchor", version, limit):
+        if await self._tell_store("wants_anchor", version, limit):
             await self._publish(version, anchor=True)
 
         async def seal() -> None:
-            await self._each("saved")
+            await all_of(self._ask(rank, "saved") for rank in self._ranks)
             await self._store.call("check_lease")
             oldest = await self._ask(self._ranks[0], "seal", version)
-            self._supervisor.observer.event("checkpoint", version=version)
-            await self._store.call("prune", oldest, limit)
+            self._event("checkpoint", version=version)
+            await self._tell_store("prune", oldest, limit)
 
         self._checkpointed = version
         return asyncio.ensure_future(seal())
 
+    def _event(self, kind: str, message: str | None = None, **fields: Any) -> None:
+        self._supervisor.observer.event(kind, message, self.policy, **fields)
+
+    async def _tell_store(self, method: str, *args: Any) -> Any:
+        return await self._store.call(method, *args, self.lane)
+
     async def _each(self, method: str, *args: Any) -> list[Any]:
-        return await _all(self._ask(rank, method, *args) for rank in self._ranks)
+        """Work on the devices."""
+        await self._room.turns.take(self)
+        return await all_of(self._ask(rank, method, *args) for rank in self._ranks)
 
     async def _ask(self, rank: Member, method: str, *args: Any) -> Any:
         """The pulse does not vouch for the thread that does the work, so the work has a deadline of its own."""
@@ -235,13 +285,3 @@ class LearnerGroup:
             return await within(timeout, rank.call(method, *args))
         except TimeoutError:
             raise Lost(rank, f"hung: `{method}` took over learner.timeout ({timeout:g} s)") from None
-
-
-async def _all(jobs: Any) -> list[Any]:
-    """Like `gather`, but the first failure cancels the rest."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in jobs]
-    except BaseExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [task.result() for task in tasks]

@@ -57,7 +57,9 @@ async def _copied(source: ModelSource, store: Any, copy: Path) -> Path:
                 (copy / name).parent.mkdir(parents=True, exist_ok=True)
                 with (copy / name).open("wb") as file:
                     for offset in range(0, size, _PIECE):
-                        await asyncio.to_thread(file.write, await store.model_bytes.remote(name, offset, _PIECE))
+                        await asyncio.to_thread(
+                            file.write, await store.model_bytes.remote(source.fingerprint, name, offset, _PIECE)
+                        )
             if not await _matching(source, str(copy)):
                 raise WeightsError(f"model.name: {source.folder} has changed since the run began. Put the model back.")
         except BaseException:

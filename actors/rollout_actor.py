@@ -10,11 +10,11 @@ from ray.exceptions import RayTaskError
 from actors.env_actor import EnvClient
 from actors.model_copy import local_model
 from actors.shell import Shell
-from actors.specs import RolloutSpec
+from actors.specs import EngineSpec, RolloutSpec
 from experience.messages import Orders, Report
 from rollout.chat import Chat
 from rollout.engines import choose_engine, open_engine
-from rollout.worker import RolloutWorker
+from rollout.worker import RolloutWorker, Served
 from weight_sync.chain import Link
 
 
@@ -24,16 +24,22 @@ class RolloutActor(Shell):
         self._environments = EnvClient()
 
     async def start(self, spec: RolloutSpec, store: Any, threads: int, gpus: float) -> str:
-        """Returns which engine it runs, and why."""
-        name, why = choose_engine(spec.config, gpus)
-        model = await local_model(spec.model, store)
-        chat = await asyncio.to_thread(Chat, model, spec.config)
-        engine = await open_engine(name, model, spec.sync, spec.config, threads, gpus)
+        """Returns which engines it runs, and why."""
+        share = gpus / len(spec.engines)  # they share the worker's devices, and so their memory
+        policies = [await self._load(each, store, threads, share) for each in spec.engines]
+        self._environments.unrewarded = spec.unrewarded
         line = _StoreLine(store, self.name)
         self._worker = RolloutWorker(
-            engine, chat, spec.config, spec.env, spec.seed, line, self._environments, self._activity
+            policies, spec.config, spec.env, spec.seed, line, self._environments, self._activity, self.name
         )
-        return f"{name} ({why})"
+        return ", ".join(dict.fromkeys("{} ({})".format(*choose_engine(each.config, gpus)) for each in spec.engines))
+
+    async def _load(self, spec: EngineSpec, store: Any, threads: int, gpus: float) -> Served:
+        model = await local_model(spec.model, store)
+        chat = await asyncio.to_thread(Chat, model, spec.config)
+        sampler = await local_model(spec.foreign, store) if spec.foreign else model
+        engine = await open_engine(choose_engine(spec.config, gpus)[0], sampler, spec.sync, spec.config, threads, gpus)
+        return Served(engine, chat, None if spec.lane is None else _StoreLine(store, self.name, spec.lane), spec.roles)
 
     async def serve(self) -> None:
         self._background(self._worker.run())
@@ -43,8 +49,8 @@ class RolloutActor(Shell):
 
 
 class _StoreLine:
-    def __init__(self, store: Any, worker: str) -> None:
-        self._store, self._worker = store, worker
+    def __init__(self, store: Any, worker: str, lane: int = 0) -> None:
+        self._store, self._worker, self._lane = store, worker, lane
 
     async def poll(self) -> Orders:
         return await self._call("poll", self._worker)
@@ -53,10 +59,10 @@ class _StoreLine:
         await self._call("report", self._worker, report)
 
     async def route(self, have: int | None, want: int) -> list[Link]:
-        return await self._call("route", have, want)
+        return await self._call("route", have, want, self._lane)
 
     async def parts(self, link: Link) -> list[bytes]:
-        return list(await asyncio.gather(*await self._call("parts", link)))
+        return list(await asyncio.gather(*await self._call("parts", link, self._lane)))
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,28 +17,33 @@ from envs.usercode import UserCode
 from experience.config import GroupConfig, StoreConfig
 from experience.messages import Sampling
 from experience.prompts import PromptOrder
+from experience.records import POLICY
 from learner.config import LearnerConfig, LossConfig, Settings
 from rollout.config import RolloutConfig
 from weight_sync.config import ModelConfig, WeightSyncConfig
 
 
 class RunPaths:
-    """Where things lie in a run folder."""
+    """Where things lie in a run folder, or in the folder of one of its policies, which shares some with the `run`."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, run: Path | None = None) -> None:
+        self.root, run = root, run or root
         self.identity = root / "run.json"
         self.recipe = root / "recipe.yaml"
         self.metrics = root / "metrics.jsonl"
-        self.events = root / "events.jsonl"
-        self.timeline = root / "timeline.jsonl"
+        self.events = run / "events.jsonl"
+        self.timeline = run / "timeline.jsonl"
         self.experience = root / "experience"
-        self.journal = root / "journal"
-        self.leases = root / "leases"
+        self.journal = run / "journal"
+        self.leases = run / "leases"
         self.weights = root / "weights"
         self.checkpoints = root / "checkpoints"
-        self.eval = root / "eval"
+        self.eval = run / "eval"
         self.model = root / "model"
+        self.policies = root / "policies"
+
+    def of(self, policy: str) -> Self:
+        return self if policy == POLICY else type(self)(self.policies / policy, self.root)
 
     def evaluation(self, name: str, version: int) -> Path:
         """Its episodes. Its scores lie beside them, in a `.json` file of the same name."""
@@ -76,27 +81,48 @@ class EvalSet:
 
 
 @dataclass(frozen=True)
-class StoreSpec:
-    paths: RunPaths | None  # an evaluation alone keeps nothing
-    run_id: str
-    config: StoreConfig
+class LaneSpec:
+    """A trained policy, as the store sees it."""
+
+    name: str
     groups: GroupConfig
-    order: PromptOrder
-    datasets: dict[str, Dataset]
-    eval_sets: list[EvalSet]
-    sampling: Sampling
     steps: int
-    model: ModelSource
     advantage: UserCode | None
 
 
 @dataclass(frozen=True)
-class RolloutSpec:
+class StoreSpec:
+    paths: RunPaths | None  # an evaluation alone keeps nothing
+    run_id: str
+    config: StoreConfig
+    lanes: list[LaneSpec]
+    policies: dict[str, str]  # by role, frozen ones too
+    order: PromptOrder
+    datasets: dict[str, Dataset]
+    eval_sets: list[EvalSet]
+    sampling: Sampling
+    models: dict[str, Path]  # by fingerprint
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """A policy, as a rollout worker sees it."""
+
     model: ModelSource
     sync: WeightSyncConfig
     config: RolloutConfig
+    roles: tuple[str, ...]
+    lane: int | None  # None if it is frozen
+    foreign: ModelSource | None = None  # samples in its place, from the policy's own prompts
+
+
+@dataclass(frozen=True)
+class RolloutSpec:
+    engines: list[EngineSpec]
+    config: RolloutConfig
     env: EnvConfig
     seed: int
+    unrewarded: frozenset[str]  # sources that only their environment scores
 
 
 @dataclass(frozen=True)
@@ -128,6 +154,10 @@ class LearnerSpec:
     seed: int
     checkpoint_every: int
     keep_checkpoints: int
+    stream: bool
+    teacher: ModelSource | None
+    policy: str
+    lane: int
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The store's shell: it adds the clock, the disk and the object store to `experience.store.Store`.
 
-It is the only writer of the log, the journal and the delta chain. Writes go through one thread, in order, each after a
-check that this process still holds the lease.
+It is the only writer of the logs, the journal and the delta chains. `policy` is an index among the trained policies.
 """
 
 from __future__ import annotations
@@ -10,40 +9,34 @@ import asyncio
 import json
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
 
 from actors.shell import Shell
 from actors.specs import EvalSet, RunPaths, SeatedGroup, StoreSpec
-from actors.waiting import Watchers, within
+from actors.store_files import Disk, PolicyFiles
+from actors.waiting import Watchers
 from experience.config import StoreError
 from experience.files import Lease, write_once
 from experience.journal import Journal
-from experience.log import Commit, Log, read_table, write_table
+from experience.lane import Lane
+from experience.log import Commit, read_table, write_table
 from experience.messages import Orders, Report
-from experience.records import Group
 from experience.schema import from_table, to_table
 from experience.store import Store
 from experience.summaries import evaluation_metrics, first_error, step_metrics
-from weight_sync.chain import Chain, Link
-
-T = TypeVar("T")
+from weight_sync.chain import Link
 
 _POLL = 1.0  # seconds
-_DISK_TIMEOUT = 1800.0  # seconds; the pulse goes on while a lost network disk holds the writing thread
-_CACHED_LINKS = 2  # workers are at most about a version apart; one that is further behind reads from the disk
 
 
 @dataclass(frozen=True)
 class Opened:
-    step: int  # the first that is not committed
-    head: int
+    steps: tuple[int, ...]  # by policy, the first that is not committed
+    heads: tuple[int, ...]
     groups: int  # recovered from the journal
     damage: str | None
 
@@ -68,50 +61,46 @@ class StoreActor(Shell):
         else:
             self._scratch = tempfile.TemporaryDirectory(prefix="offbeat-eval-")
         self._spec, self._paths = spec, spec.paths or RunPaths(Path(self._scratch.name))
-        self._thread = ThreadPoolExecutor(1, "store-disk")
+        self._disk = Disk(self._paths.root, self._activity)
         self._watchers = Watchers()
-        self._commits: dict[int, asyncio.Task[None]] = {}
-        self._recent: tuple[int, list[Group]] = (-1, [])  # the last commit, so that it need not be read back
         self._evaluations: dict[int, asyncio.Task[dict[str, Summary]]] = {}
-        self._parts: dict[Link, asyncio.Task[list[ray.ObjectRef]]] = {}
-        self._learner = -1  # the incarnation that may publish
         self._first_admission: float | None = None
         self._datasets = {**spec.datasets, **{each.dataset.name: each.dataset for each in spec.eval_sets}}
-        opened = await self._disk(self._recover)
+        opened = await self._disk.run(self._recover)
         if spec.paths:
             self._background(self._keep_journal())
         return opened
 
     def _recover(self) -> Opened:
         spec = self._spec
-        self._lease = Lease(self._paths.leases)
-        self._log, self._journal = Log(self._paths.experience), Journal(self._paths.journal)
-        self._chain = Chain(self._paths.weights)
-        step, head = self._log.count(), self._chain.head
-        if not step - 1 <= head <= step:
-            raise StoreError(
-                f"{self._paths.root}: the log has {step} steps but the weights end at version {head}, so files are "
-                "missing. Restore them from a copy, or fork a new run from a checkpoint with run.from."
+        self._disk.lease = Lease(self._paths.leases)
+        self._journal = Journal(self._paths.journal)
+        self._files = [PolicyFiles(self._paths.of(each.name), self._disk, spec.policies) for each in spec.lanes]
+        lanes = [
+            Lane(
+                each.groups,
+                each.steps,
+                name=each.name,
+                roles=[role for role, name in spec.policies.items() if name == each.name],
+                advantage=each.advantage.load() if each.advantage else None,
+                step=files.first_step,
+                head=files.chain.head,
+                settled=files.log.settled_ids(),
             )
+            for each, files in zip(spec.lanes, self._files, strict=True)
+        ]
         events, damage = self._journal.read()
+        limits = spec.config
         self._store = Store(
-            spec.groups,
-            spec.order,
-            spec.sampling,
-            spec.steps,
-            max_bytes=spec.config.max_mb * 2**20,
-            advantage=spec.advantage.load() if spec.advantage else None,
-            step=step,
-            head=head,
-            settled=self._log.settled_ids(),
-            journal=events,
+            lanes, spec.order, spec.sampling, max_bytes=limits.max_mb * 2**20, pacing=limits.pacing, journal=events
         )
-        return Opened(step, head, self._store.ledger.outstanding, damage)
+        steps = tuple(files.first_step for files in self._files)
+        return Opened(steps, self._store.heads, max(lane.ledger.outstanding for lane in lanes), damage)
 
     # Rollout workers
 
-    async def join(self, worker: str, capacity: int) -> None:
-        self._store.join(worker, capacity)
+    async def join(self, worker: str, capacity: int, foreign: bool = False) -> None:
+        self._store.join(worker, capacity, foreign)
 
     async def leave(self, worker: str) -> None:
         self._store.leave(worker)
@@ -128,29 +117,17 @@ class StoreActor(Shell):
         self._store.report(worker, report)
         self._changed()
 
-    async def route(self, have: int | None, want: int) -> list[Link]:
-        return await self._disk(lambda: self._chain.route(have, want))
+    async def route(self, have: int | None, want: int, policy: int = 0) -> list[Link]:
+        return await self._disk.run(lambda: self._files[policy].chain.route(have, want))
 
-    async def parts(self, link: Link) -> list[ray.ObjectRef]:
-        """The store owns these objects, so they outlive the learner that made them and are shared by all workers."""
-        if link not in self._parts:
-            self._parts[link] = asyncio.create_task(self._put_parts(link))
-        task = self._parts[link]
-        try:
-            return await asyncio.shield(task)
-        finally:
-            kept = sorted(self._parts, key=lambda each: each.version)[-_CACHED_LINKS:]
-            failed = task.done() and task.exception() is not None
-            self._parts = {each: self._parts[each] for each in kept if not (failed and each == link)}
+    async def parts(self, link: Link, policy: int = 0) -> list[ray.ObjectRef]:
+        return await self._files[policy].parts(link)
 
-    async def _put_parts(self, link: Link) -> list[ray.ObjectRef]:
-        return [await self._disk(lambda i=i: ray.put(self._chain.read(link, i))) for i in range(link.parts)]  # type: ignore[misc]
-
-    async def model_bytes(self, name: str, offset: int, count: int) -> bytes:
-        """A piece of the source model, for a node that has no copy."""
+    async def model_bytes(self, fingerprint: str, name: str, offset: int, count: int) -> bytes:
+        """A piece of a source model, for a node that has no copy."""
 
         def read() -> bytes:
-            with (self._spec.model.folder / name).open("rb") as file:
+            with (self._spec.models[fingerprint] / name).open("rb") as file:
                 file.seek(offset)
                 return file.read(count)
 
@@ -161,18 +138,18 @@ class StoreActor(Shell):
     async def admit(self, workers: int) -> None:
         """Begin admitting, once this many workers have reported, so that the first groups are spread over them."""
         crew = self._store.crew.workers
-        await self._watchers.until(lambda: sum(each.version is not None for each in crew.values()) >= workers)
+        await self._watchers.until(lambda: sum(each.versions is not None for each in crew.values()) >= workers)
         self._store.admitting = True
         self._store.dispatch()
         self._changed()
 
-    async def take(self, step: int) -> Taken:
-        store = self._store
-        while not (groups := store.take(step)) and store.ledger.step == step and not store.exhausted:
-            if not store.ledger.outstanding:
-                store.announce(step)  # a loop that holds versions back must not wait for groups that need them
+    async def take(self, step: int, policy: int = 0) -> Taken:
+        store, ledger = self._store, self._store.lanes[policy].ledger
+        while not (groups := store.take(step, policy)) and ledger.step == step and not store.exhausted(policy):
+            if not ledger.outstanding:
+                store.announce(step, policy)  # a loop that holds versions back must not wait for groups that need them
             self._changed()
-            await self._watchers.until(lambda: store.can_take, _POLL)
+            await self._watchers.until(lambda: store.can_take(policy), _POLL)
         self._changed()
         seated = [
             SeatedGroup(
@@ -183,47 +160,54 @@ class StoreActor(Shell):
             )
             for group in groups
         ]
-        return Taken(seated, store.ledger.step > step, store.ledger.step == step and store.exhausted)
+        return Taken(seated, ledger.step > step, ledger.step == step and store.exhausted(policy))
 
-    async def commit(self, commit: Commit) -> None:
+    async def commit(self, commit: Commit, policy: int = 0) -> None:
         """Asking again, as a rebuilt learner does, waits for the same write."""
-        if commit.step not in self._commits:
-            self._commits = {commit.step: self._background(self._commit(commit))}
-        await asyncio.shield(self._commits[commit.step])
+        files = self._files[policy]
+        if commit.step not in files.commits:
+            files.commits = {commit.step: self._background(self._commit(commit, policy))}
+        await asyncio.shield(files.commits[commit.step])
 
-    async def _commit(self, commit: Commit) -> None:
-        await asyncio.gather(*self._evaluations.values())  # no newer version exists while one is being evaluated
-        groups = self._store.closing(commit.step)
-        given = [group_id for batch in commit.batches for group_id in batch]
-        if self._store.ledger.step <= commit.step or sorted(given) != sorted(
-            g.group_id for g in groups if not g.dropped
-        ):
+    async def _commit(self, commit: Commit, policy: int) -> None:
+        await asyncio.gather(
+            *self._evaluations.values()
+        )  # the learner is never more than a step past what is evaluated
+        groups, files = self._store.closing(commit.step, policy), self._files[policy]
+        given = sorted(group_id for batch in commit.batches for group_id in batch)
+        is_open = self._store.lanes[policy].ledger.step <= commit.step
+        if is_open or given != sorted(group.group_id for group in groups if not group.dropped):
             raise StoreError(
                 f"Step {commit.step}: the learner was not given each of the step's groups once. In the loop, pass "
                 "every group of run.store.take(step) to run.learner.accumulate before run.learner.step()."
             )
-        await self._write(lambda: self._log.write(commit, groups))
-        self._recent = commit.step, groups
-        self._store.committed(commit.step, groups)
+        if len(self._files) > 1:
+            await self._flush()  # what one policy has trained on, a resume must not sample anew for another
+        await self._disk.write(lambda: files.log.write(commit, groups))
+        files.recent = commit.step, groups
+        self._store.committed(commit.step, groups, policy)
         self._changed()
 
-    async def committed(self, step: int) -> Commit:
-        return await self._disk(lambda: self._log.commit(step))
+    async def committed(self, step: int, policy: int = 0) -> Commit:
+        return await self._disk.run(lambda: self._files[policy].log.commit(step))
 
-    async def announce(self, version: int) -> None:
-        self._store.announce(min(version, self._chain.head))
+    async def announce(self, version: int, policy: int = 0) -> None:
+        self._store.announce(min(version, self._files[policy].chain.head), policy)
         self._changed()
 
-    async def summary(self, step: int) -> Summary:
-        groups, store = await self._committed_groups(step), self._store
-        link = await self._disk(lambda: next((k for k in self._chain.links() if k.version == step + 1), None))
+    async def summary(self, step: int, policy: int = 0) -> Summary:
+        files, lane = self._files[policy], self._store.lanes[policy]
+        groups = await files.groups(step)
+        link = await self._disk.run(lambda: next((k for k in files.chain.links() if k.version == step + 1), None))
         metrics: dict[str, float] = {
             **step_metrics(groups, step),
             **({"sync/bytes": link.bytes, "sync/dense_bytes": link.dense_bytes} if link else {}),
-            "store/outstanding": store.ledger.outstanding,
-            "store/ready": store.ledger.ready,
-            "store/bytes": store.held_bytes,
-            "rollout/workers": len(store.crew.workers),
+            "store/outstanding": lane.ledger.outstanding,
+            "store/ready": lane.ledger.ready,
+            "store/window": lane.pacer.window,
+            "store/bytes": self._store.held_bytes,
+            "rollout/workers": len(self._store.crew.workers),
+            "rollout/moves": self._store.crew.moves,
         }
         return Summary(metrics, first_error(groups))
 
@@ -231,92 +215,94 @@ class StoreActor(Shell):
         """Seconds since the first admission (or since the start, after a resume), and tokens sampled in all."""
         return time.monotonic() - (self._first_admission or time.monotonic()), self._store.sampled_tokens
 
-    async def close(self, finished: bool) -> None:
+    async def conclude(self, policy: int = 0) -> None:
+        """A policy has had its last step: log the groups that were dropped after it."""
+        if dropped := self._store.closing(None, policy):
+            await self._disk.write(lambda: self._files[policy].log.write_dropped(dropped))
+            self._store.committed(None, dropped, policy)
+        await self._flush(snapshot=True)
+
+    async def close(self) -> None:
         """Make durable all that has been reported."""
         self._store.admitting = False
         if self._spec.paths is None:
             self._scratch.cleanup()
-            return
-        if finished and (dropped := self._store.closing(None)):
-            await self._write(lambda: self._log.write_dropped(dropped))
-            self._store.committed(None, dropped)
-        await self._flush(snapshot=finished)
+        else:
+            await self._flush()
 
     # Evaluation
 
-    async def evaluate(self, version: int) -> None:
-        await self.announce(version)
-        self._evaluations = {version: self._background(self._evaluate_all(version))}
-        await asyncio.sleep(0)
+    async def evaluate(self, versions: tuple[int, ...]) -> None:
+        """It is known by the sum of the policies' versions."""
+        for policy, version in enumerate(versions):
+            self._store.announce(min(version, self._files[policy].chain.head), policy)
+        sets = self._spec.eval_sets
+        wanted = [each for each in sets if not self._paths.evaluation(each.name, sum(versions)).exists()]
+        for each in wanted:
+            self._store.evaluate(each.dataset.name, each.prompt_ids, each.samples, each.sampling)
+        self._changed()
+
+        async def evaluate_all() -> dict[str, Summary]:
+            return {each.name: await self._evaluate(each, versions, each in wanted) for each in sets}
+
+        self._evaluations = {sum(versions): self._background(evaluate_all())}
 
     async def evaluation(self, version: int) -> dict[str, Summary]:
         return await asyncio.shield(self._evaluations[version])
 
-    async def _evaluate_all(self, version: int) -> dict[str, Summary]:
-        sets = self._spec.eval_sets
-        wanted = [each for each in sets if not self._paths.evaluation(each.name, version).exists()]
-        for each in wanted:
-            self._store.evaluate(each.dataset.name, each.prompt_ids, each.samples, each.sampling)
-        self._changed()
-        return {each.name: await self._evaluate(each, version, each in wanted) for each in sets}
-
-    async def _evaluate(self, eval_set: EvalSet, version: int, sampling: bool) -> Summary:
-        path, source = self._paths.evaluation(eval_set.name, version), eval_set.dataset.name
+    async def _evaluate(self, eval_set: EvalSet, versions: tuple[int, ...], sampling: bool) -> Summary:
+        path, source = self._paths.evaluation(eval_set.name, sum(versions)), eval_set.dataset.name
         if sampling:
             await self._watchers.until(lambda: self._store.has_evaluated(source))
             groups = self._store.evaluated(source)
-            await self._write(lambda: write_table(path, to_table(groups, None, "evaluated")))
+            self._changed()
+            await self._disk.write(lambda: write_table(path, to_table(groups, None, "evaluated", self._spec.policies)))
         else:
-            groups = await self._disk(lambda: from_table(read_table(path)))
+            groups = await self._disk.run(lambda: from_table(read_table(path)))
         metrics = evaluation_metrics(groups)
         if not (scores := path.with_suffix(".json")).exists():
-            record = {"set": eval_set.name, "version": version, **metrics, "sampling": vars(eval_set.sampling)}
-            await self._write(lambda: write_once(scores, json.dumps(record).encode() + b"\n"))
+            record = {"set": eval_set.name, "version": sum(versions), **metrics, "sampling": vars(eval_set.sampling)}
+            if len(versions) > 1:
+                record["versions"] = {lane.name: each for lane, each in zip(self._spec.lanes, versions, strict=True)}
+            await self._disk.write(lambda: write_once(scores, json.dumps(record).encode() + b"\n"))
         return Summary(metrics, first_error(groups))
 
     # The learner
 
-    async def groups(self, step: int, group_ids: list[int]) -> pa.Table:
-        if self._store.holds(group_ids[0]):
-            return to_table(self._store.groups(group_ids), step)
-        by_id = {group.group_id: group for group in await self._committed_groups(step)}
+    async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> pa.Table:
+        by_id = self._store.lanes[policy].groups
+        if group_ids[0] not in by_id:
+            by_id = {group.group_id: group for group in await self._files[policy].groups(step)}
         return to_table([by_id[group_id] for group_id in group_ids], step)
 
-    async def fence(self, learner: int) -> int:
+    async def fence(self, learner: int, policy: int = 0) -> int:
         """From now on only this incarnation of the learner may publish. Returns the chain's head."""
-        self._learner = learner
-        await self._write(self._chain.discard_unpublished)
-        return self._chain.head
+        files = self._files[policy]
+        files.learner = learner
+        await self._disk.write(files.chain.discard_unpublished)
+        return files.chain.head
 
-    async def put_part(self, learner: int, version: int, part: bytes, anchor: bool) -> None:
-        self._require(learner)
-        await self._write(lambda: self._chain.write_part(version, part, anchor))
+    async def put_part(self, learner: int, version: int, part: bytes, anchor: bool, policy: int = 0) -> None:
+        self._files[policy].require(learner)
+        await self._disk.write(lambda: self._files[policy].chain.write_part(version, part, anchor))
 
-    async def publish(self, learner: int, version: int, dense_bytes: int, anchor: bool) -> None:
-        self._require(learner)
-        await self._write(lambda: self._chain.publish(version, dense_bytes, anchor))
+    async def publish(self, learner: int, version: int, dense_bytes: int, anchor: bool, policy: int = 0) -> None:
+        self._files[policy].require(learner)
+        await self._disk.write(lambda: self._files[policy].chain.publish(version, dense_bytes, anchor))
 
-    async def wants_anchor(self, version: int, limit: float) -> bool:
+    async def wants_anchor(self, version: int, limit: float, policy: int = 0) -> bool:
         """Whether the chain is over the limit, and cannot yet be cut at this version."""
-        links = await self._disk(self._chain.links)
+        links = await self._disk.run(self._files[policy].chain.links)
         return sum(k.bytes for k in links) > limit and not any(k.anchor and k.version == version for k in links)
 
-    async def prune(self, keep_from: int, limit: float) -> None:
-        await self._write(lambda: self._chain.prune(keep_from) if self._chain.size > limit else None)
+    async def prune(self, keep_from: int, limit: float, policy: int = 0) -> None:
+        chain = self._files[policy].chain
+        await self._disk.write(lambda: chain.prune(keep_from) if chain.size > limit else None)
 
     async def check_lease(self) -> None:
-        await self._disk(self._lease.check)
+        await self._disk.run(self._disk.lease.check)
 
-    def _require(self, learner: int) -> None:
-        if learner != self._learner:
-            raise StoreError("A learner that has been replaced tried to publish weights, and was refused.")
-
-    # The disk
-
-    async def _committed_groups(self, step: int) -> list[Group]:
-        if self._recent[0] != step:
-            self._recent = step, await self._disk(lambda: self._log.groups(step))
-        return self._recent[1]
+    # The journal
 
     async def _keep_journal(self) -> None:
         while True:
@@ -326,28 +312,10 @@ class StoreActor(Shell):
     async def _flush(self, snapshot: bool = False) -> None:
         snapshot = snapshot or self._journal.wants_snapshot
         if (events := self._store.changes(snapshot)) or snapshot:
-            await self._write(lambda: self._journal.write(events, snapshot))
-
-    async def _write(self, job: Callable[[], Any]) -> None:
-        def write() -> None:
-            self._lease.check()
-            job()
-
-        with self._activity("write"):
-            await self._disk(write)
-
-    async def _disk(self, job: Callable[[], T]) -> T:
-        try:
-            return await within(_DISK_TIMEOUT, asyncio.get_running_loop().run_in_executor(self._thread, job))
-        except OSError as error:  # TimeoutError is one
-            cause = error.strerror or str(error) or f"no answer for {_DISK_TIMEOUT:g} s"
-            raise StoreError(
-                f"Cannot write {error.filename or self._paths.root}: {cause}. Free some space or mend the disk; "
-                "the same command then resumes the run."
-            ) from None
+            await self._disk.write(lambda: self._journal.write(events, snapshot))
 
     def _changed(self) -> None:
-        if self._first_admission is None and self._store.ledger.admitted:
+        if self._first_admission is None and any(lane.ledger.admitted for lane in self._store.lanes):
             self._first_admission = time.monotonic()
         if self._store.failure:
             self._fail(self._store.failure)

@@ -21,6 +21,7 @@ from actors.config import ClusterConfig, ClusterError
 from actors.layout import Amounts, Demand, describe, misfit
 from actors.shell import PULSE_INTERVAL, Pulse, Shell, Whereabouts
 from actors.waiting import first, within
+from experience.records import POLICY
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ _GROUP_LABEL = "ray.io/node-group"  # KubeRay and `ray up` put this on their nod
 
 
 class Observer(Protocol):
-    def event(self, kind: str, message: str | None = None, **fields: Any) -> None:
+    def event(self, kind: str, message: str | None = None, policy: str = POLICY, **fields: Any) -> None:
         """Something happened. A `message` is for the user."""
 
     def pulse(self, role: str, actor: str, pulse: Pulse) -> None: ...
@@ -135,8 +136,11 @@ class Supervisor:
         self._reservations.append(ray.util.placement_group([amounts] * count, strategy="PACK"))
         return self._reservations[-1]
 
-    def create(self, shell: type[Shell], role: str, name: str, reservation: Any, index: int = 0) -> Member:
-        amounts = dict(self.demands[role].amounts)
+    def create(
+        self, shell: type[Shell], role: str, name: str, reservation: Any, index: int = 0, sharers: int = 1
+    ) -> Member:
+        """Several `sharers` each take a part of the same room, and so are given the same devices."""
+        amounts = {key: int(1e4 * amount / sharers + 1e-6) / 1e4 for key, amount in self.demands[role].amounts.items()}
         strategy: Any = "SPREAD"
         if reservation is not None:
             strategy = PlacementGroupSchedulingStrategy(reservation, index)
@@ -211,7 +215,12 @@ class Supervisor:
     async def spend(self, loss: Lost) -> None:
         """Account for a restart, or raise if the budget is spent."""
         node_lost = await self._node_lost(loss)
-        fields = {"actor": loss.member.name, "role": loss.member.role, "cause": str(loss), "details": loss.details}
+        fields: dict[str, Any] = {
+            "actor": loss.member.name,
+            "role": loss.member.role,
+            "cause": str(loss),
+            "details": loss.details,
+        }
         if node_lost:
             self.observer.event(
                 "lost", f"{loss.member.name} was lost with its node. Replacing it.", node_lost=True, **fields

@@ -110,5 +110,11 @@ class Environments(Protocol):
     async def step(self, session: str, turn: int, reply: Reply) -> Feedback:
         """Asking for the latest turn again gives the same answer and does not step twice. May raise SessionLost."""
 
+    async def cut_short(self, session: str, limit: str) -> Feedback:
+        """An agent's episode ends at a limit, `max_turns` or `length`. Only the answer's rewards and error count.
+
+        Asking again gives the same answer. May raise SessionLost.
+        """
+
     async def end(self, session: str) -> None:
         """Free the environment. An unknown session is ignored."""

@@ -1,6 +1,7 @@
 """Settling a finished group: penalties, the filter, advantages and the loss mask.
 
-An unscored episode is in no baseline and in no loss. Arithmetic is in float64, and equal rewards give exactly 0.
+Each role is its own baseline. An unscored episode is in no baseline and in no loss. Arithmetic is in float64, and equal
+rewards give exactly 0.
 """
 
 from __future__ import annotations
@@ -40,18 +41,23 @@ def settle(group: Group, config: GroupConfig, length_limit: int, custom: Advanta
     scored = [episode for episode in group.episodes if episode.outcome.reward is not None]
     if not scored:
         return DropReason.UNSCORED
-    if config.filter_equal and len({_filter_score(episode, config.filter_by) for episode in scored}) == 1:
+    roles = dict.fromkeys(episode.segments[0].role for episode in scored)
+    by_role = [[episode for episode in scored if episode.segments[0].role == role] for role in roles]
+    if config.filter_equal and all(
+        len({_filter_score(each, config.filter_by) for each in own}) == 1 for own in by_role
+    ):
         return DropReason.FILTERED
     if config.length_penalty:
         for episode in scored:
             _penalise(episode, config, length_limit)
-    for episode, advantages in zip(scored, _token_advantages(scored, config, custom), strict=True):
-        if config.mask_truncated and episode.outcome.finish_reason == "length":
-            continue
-        for segment in episode.segments:
-            segment.loss_mask = segment.versions != NOT_SAMPLED
-            count = int(segment.loss_mask.sum())
-            segment.advantages[segment.loss_mask], advantages = advantages[:count], advantages[count:]
+    for episodes in by_role:
+        for episode, advantages in zip(episodes, _token_advantages(episodes, config, custom), strict=True):
+            if config.mask_truncated and episode.outcome.finish_reason == "length":
+                continue
+            for segment in episode.segments:
+                segment.loss_mask = segment.versions != NOT_SAMPLED
+                count = np.count_nonzero(segment.loss_mask)
+                segment.advantages[segment.loss_mask], advantages = advantages[:count], advantages[count:]
     return None
 
 

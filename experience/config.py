@@ -57,6 +57,7 @@ class GroupConfig:
 class StoreConfig:
     max_mb: float = 2048.0  # of tokens held; above it only what the open step needs is admitted
     flush_interval: float = 1.0  # seconds between writes of the journal
+    pacing: bool = True  # run only as far ahead as keeps the learner fed; false admits all that the bound allows
 
     def validate(self) -> None:
         for key in ("max_mb", "flush_interval"):

@@ -30,15 +30,17 @@ _CHECKSUM_BYTES = 8
 class Admitted:
     group_id: int
     prompt: Prompt
-    floor: int
+    floors: tuple[int | None, ...]  # by lane; None where it holds no seat
     size: int
     sampling: Sampling
+    foreign: bool = False
 
 
 @dataclass(frozen=True)
 class Dropped:
     group_id: int
     reason: DropReason
+    lane: int = 0
 
 
 Event = Admitted | Progress | Dropped
@@ -89,13 +91,15 @@ def _encode(events: Sequence[Event]) -> bytes:
     rows: list[tuple[dict[str, Any], Span]] = []
     for event in events:
         if isinstance(event, Progress):
-            fields = {**vars(event), "spans": [], "outcome": event.outcome and asdict(event.outcome)}
+            fields = {**vars(event), "spans": [], "outcome": event.outcome}
             rows.append(({"kind": "progress", **fields}, nothing))
-            rows += [({"kind": "span", "segment": span.segment}, span) for span in event.merged()]
+            rows += [({"kind": "span", "segment": span.segment, "role": span.role}, span) for span in event.merged()]
         else:
             rows.append(({"kind": type(event).__name__.lower(), **asdict(event)}, nothing))
     columns = {name: list_column([getattr(span, name) for _, span in rows], kind) for name, kind in _ARRAYS.items()}
-    table = pa.table({"event": pa.array([json.dumps(fields) for fields, _ in rows], pa.large_string()), **columns})
+    table = pa.table(
+        {"event": pa.array([json.dumps(fields, default=vars) for fields, _ in rows], pa.large_string()), **columns}
+    )
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -110,13 +114,19 @@ def _decode(data: bytes) -> list[Event]:
         match fields.pop("kind"):
             case "admitted":
                 nested = {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])}
+                fields["floors"] = tuple(fields["floors"]) if "floors" in fields else (fields.pop("floor"),)  # format 1
                 events.append(Admitted(**fields | nested))
             case "dropped":
-                events.append(Dropped(fields["group_id"], DropReason(fields["reason"])))
+                events.append(Dropped(fields["group_id"], DropReason(fields["reason"]), fields.get("lane", 0)))
             case "progress":
-                if outcome := fields["outcome"]:
-                    fields["outcome"] = Outcome(**outcome | {"turns": [Turn(**turn) for turn in outcome["turns"]]})
-                events.append(Progress(**fields))
+                events.append(Progress(**fields | {"outcome": fields["outcome"] and _outcome(fields["outcome"])}))
             case "span":
-                events[-1].spans.append(Span(fields["segment"], *arrays))
+                tokens, logprobs, versions = arrays
+                events[-1].spans.append(Span(fields["segment"], tokens, logprobs, versions, fields.get("role", "")))
     return events
+
+
+def _outcome(fields: dict[str, Any]) -> Outcome:
+    roles = {role: _outcome(own) for role, own in fields.get("roles", {}).items()}
+    nested: dict[str, Any] = {"turns": [Turn(**turn) for turn in fields["turns"]], "roles": roles}
+    return Outcome(**fields | nested)

@@ -7,7 +7,7 @@ replay needs besides: how the groups were batched, and the settings in force.
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,8 @@ class Commit:
 
 
 class Log:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, policies: Mapping[str, str] | None = None) -> None:
+        self.folder, self._policies = folder, policies
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}.parquet"
@@ -46,12 +46,13 @@ class Log:
         return len(steps)
 
     def write(self, commit: Commit, groups: Sequence[Group]) -> None:
-        table = to_table(groups, commit.step).replace_schema_metadata({_KEY: json.dumps(vars(commit))})
-        write_table(self.path(commit.step), table)
+        table = to_table(groups, commit.step, policies=self._policies)
+        write_table(self.path(commit.step), table.replace_schema_metadata({_KEY: json.dumps(vars(commit))}))
 
     def write_dropped(self, groups: Sequence[Group]) -> None:
         """For groups that were dropped after the last step."""
-        write_table(self.folder / f"dropped-{groups[0].group_id:09d}.parquet", to_table(groups, None))
+        table = to_table(groups, None, policies=self._policies)
+        write_table(self.folder / f"dropped-{groups[0].group_id:09d}.parquet", table)
 
     def commit(self, step: int) -> Commit:
         return Commit(**json.loads(read_table(self.path(step), ["group_id"]).schema.metadata[_KEY]))

@@ -33,6 +33,7 @@ class Span:
     tokens: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
+    role: str = ""  # whose conversation the segment is
 
 
 @dataclass
@@ -64,7 +65,10 @@ class Progress:
                 np.concatenate([span.tokens for span in spans]),
                 np.concatenate([span.logprobs for span in spans]),
                 np.concatenate([span.versions for span in spans]),
+                spans[0].role,
             )
+            if len(spans) > 1
+            else spans[0]
             for segment, spans in by_segment.items()
         ]
 
@@ -87,15 +91,17 @@ class Assignment:
 
 @dataclass
 class Orders:
-    """The store's answer to a worker's poll. It assigns only what the worker's reported version may sample."""
+    """The store's answer to a worker's poll. It assigns only what the worker's reported versions may sample."""
 
-    head: int  # the newest announced version
+    heads: tuple[int, ...]  # the newest announced version of each trained policy
     assignments: list[Assignment] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)  # group ids
+    recalled: list[int] = field(default_factory=list)  # groups to stop and return, for an idle worker to go on with
 
 
 @dataclass
 class Report:
-    version: int  # the version that the engine serves
+    versions: tuple[int, ...]  # that its engines serve, of each trained policy
     progress: list[Progress] = field(default_factory=list)
     waiting: int = 0  # episodes that wait for an environment or a reward, and so leave the engine room
+    returned: list[int] = field(default_factory=list)  # recalled groups, of which this report has the last tokens

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 NOT_SAMPLED = -1  # the version of a prompt or environment token
+POLICY = "default"  # the name of a recipe's only policy
+FOREIGN = "foreign"  # stands for the policy's name where another model sampled
 
 
 class DropReason(StrEnum):
@@ -21,6 +23,7 @@ class DropReason(StrEnum):
     FILTERED = "filtered"  # its scores were all equal, under `filter_equal`
     DEADLINE = "deadline"  # a step would have waited for it, under `on_deadline: drop`
     RESIZED = "resized"  # a resume with fewer steps, fewer seats or a tighter bound had no seat for it
+    UNUSED = "unused"  # this policy was not asked to speak in any of its episodes
 
 
 @dataclass
@@ -32,6 +35,7 @@ class Segment:
     versions: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]  # sampled, and in an episode that is trained; never at position 0
     advantages: NDArray[np.float32]
+    role: str = ""  # empty where the recipe names no roles
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,12 @@ class Turn:
 class Outcome:
     """How an episode ended."""
 
-    finish_reason: str  # stop, length, max_turns, timeout, error or unfinished
+    finish_reason: str  # stop, length, max_turns, timeout, error, unfinished or unused
     reward: float | None  # the sum of its turns' rewards; None leaves it unscored, with the cause in info["error"]
     rewards: dict[str, float] = field(default_factory=dict)  # by name, before weighting
     turns: list[Turn] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)  # JSON values only
+    roles: dict[str, Outcome] = field(default_factory=dict)  # how it ended for each named role that played
 
 
 @dataclass
@@ -88,3 +93,4 @@ class Group:
     temperature: float  # fixed at admission, so that it outlives a change of the recipe
     episodes: list[Episode]
     dropped: DropReason | None = None
+    foreign: bool = False  # another model sampled it, and its log-probabilities are that model's

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from experience.records import DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
-
-POLICY = "default"
+from experience.records import FOREIGN, POLICY, DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
 
 _PER_TOKEN = {
     "tokens": pa.int32(),
@@ -50,7 +48,10 @@ SCHEMA = pa.schema(
 _RESERVED = ("top_tokens", "top_logprobs", "media")
 
 
-def to_table(groups: Sequence[Group], step: int | None, status: str = "trained") -> pa.Table:
+def to_table(
+    groups: Sequence[Group], step: int | None, status: str = "trained", policies: Mapping[str, str] | None = None
+) -> pa.Table:
+    """`policies` names the policy behind each role."""
     rows, segments = [], []
     for group in groups:
         for episode in group.episodes:
@@ -62,7 +63,6 @@ def to_table(groups: Sequence[Group], step: int | None, status: str = "trained")
                 **vars(group.prompt),
                 "group_id": group.group_id,
                 "member": episode.member,
-                "policy": POLICY,
                 "floor": group.floor,
                 "temperature": group.temperature,
                 "reward": outcome.reward,
@@ -71,7 +71,9 @@ def to_table(groups: Sequence[Group], step: int | None, status: str = "trained")
                 "turns": [vars(turn) for turn in outcome.turns],
                 "info": json.dumps(outcome.info),
             }
-            rows += [{**shared, "segment": index} for index in range(len(episode.segments))]
+            for index, segment in enumerate(episode.segments):
+                policy = FOREIGN if group.foreign else (policies or {}).get(segment.role, POLICY)
+                rows.append({**shared, "segment": index, "policy": policy})
             segments += episode.segments
     columns = [
         list_column([getattr(segment, field.name) for segment in segments], _PER_TOKEN[field.name])
@@ -91,7 +93,9 @@ def from_table(table: pa.Table) -> list[Group]:
         if row["group_id"] not in groups:
             prompt = Prompt(row["source"], row["epoch"], row["prompt_id"])
             reason = DropReason(row["reason"]) if row["reason"] else None
-            groups[row["group_id"]] = Group(row["group_id"], prompt, row["floor"], row["temperature"], [], reason)
+            groups[row["group_id"]] = Group(
+                row["group_id"], prompt, row["floor"], row["temperature"], [], reason, row["policy"] == FOREIGN
+            )
         episodes = groups[row["group_id"]].episodes
         if row["segment"] == 0:
             turns = [Turn(**turn) for turn in row["turns"]]

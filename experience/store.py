@@ -1,156 +1,166 @@
 """The experience store: prompts go out to workers, and finished groups go on to steps.
 
-It joins the ledger, the workers and the groups in flight, and has no clock, I/O or task of its own. Whoever drives it
-writes `changes()` to the journal and `closing()` to the log. Evaluation takes the same path to the workers, with
-negative group ids, and stays out of the ledger.
+It joins the lanes (one for each trained policy, named here by its index), the workers and the groups in flight, and has
+no clock, I/O or task of its own. Whoever drives it writes `changes()` to the journal and `closing()` to the logs.
+Evaluation takes the same path to the workers, with negative group ids, and stays out of the ledgers.
 """
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
-from experience.advantages import Advantage, settle
-from experience.config import GroupConfig, StoreError
+from experience.config import StoreError
 from experience.crew import Crew, Worker
 from experience.flight import Flight
 from experience.journal import Admitted, Dropped, Event
-from experience.ledger import Ledger
+from experience.lane import Lane
 from experience.messages import Orders, Progress, Report, Sampling
 from experience.records import DropReason, Group, Prompt
-
-_FILTERED_STEPS = 20  # steps' worth of groups filtered in a row, after which nothing is being learnt
-_LEAST_UNSCORED = 8  # groups in a row; fewer could be a run of bad rows
 
 
 class Store:
     def __init__(
         self,
-        config: GroupConfig,
+        lanes: Sequence[Lane],
         prompts: Iterable[Prompt],
         sampling: Sampling,
-        steps: int,
         *,
         max_bytes: float = float("inf"),
-        advantage: Advantage | None = None,
-        step: int = 0,
-        head: int = 0,
-        settled: Collection[int] = (),
+        pacing: bool = True,
         journal: Iterable[Event] = (),
     ) -> None:
-        """A resumed run gives its committed steps, its newest version, the log's group ids and the journal."""
-        self.config, self.sampling, self.head = config, sampling, head
-        self.ledger = Ledger(config.groups_per_step, config.max_staleness, steps, step)
+        self.lanes, self.sampling = lanes, sampling
         self.crew = Crew()
         self.admitting = False
         self.held_bytes = 0
         self.sampled_tokens = 0
         self.failure: StoreError | None = None
-        self._max_bytes, self._advantage = max_bytes, advantage
+        self._max_bytes, self._pacing = max_bytes, pacing
+        self._lane_of = {role: index for index, lane in enumerate(lanes) for role in lane.roles}
+        self._announced = [lane.head for lane in lanes]
         self._flights: dict[int, Flight] = {}
         self._unassigned: list[tuple[int, int]] = []  # a heap of (deadline, group id)
-        self._seats: dict[int, list[int]] = {}  # by step, until it is committed
-        self._dropped: list[int] = []  # since the last commit
-        self._dropped_in_a_row = self._unscored_in_a_row = 0
         self._changes: list[Event] = []
         self._evaluations: dict[str, list[int]] = {}
         self._evaluation_ids = itertools.count(-1, -1)
-        self._restore(event for event in journal if event.group_id not in settled)
-        known = {*settled, *self._flights}
-        self._prompts = (entry for entry in enumerate(prompts) if entry[0] not in known)
+        self._restore(journal)
+        restored = set(self._flights)
+        self._prompts = (entry for entry in enumerate(prompts) if entry[0] not in restored)
         self._next = next(self._prompts, None)
+
+    @property
+    def heads(self) -> tuple[int, ...]:
+        return tuple(lane.head for lane in self.lanes)
 
     # Rollout workers
 
-    def join(self, name: str, capacity: int) -> None:
-        self.crew.workers[name] = Worker(name, capacity)
+    def join(self, name: str, capacity: int, foreign: bool = False) -> None:
+        self.crew.workers[name] = Worker(name, capacity, foreign)
 
     def leave(self, name: str) -> None:
         """Its episodes go on elsewhere, from their last reported token. Whatever it says later is ignored."""
-        self.crew.workers.pop(name, None)
-        for flight in self._flights.values():
-            if flight.worker == name and flight.unfinished and not flight.dropped:
+        if (worker := self.crew.workers.pop(name, None)) is not None:
+            self.crew.note(worker)
+            self.crew.hold(worker, -worker.held)
+            for flight in worker.flights.values():
                 self._queue(flight)
         self.dispatch()
 
     def report(self, name: str, report: Report) -> None:
         if (worker := self.crew.workers.get(name)) is None:
             return
-        worker.version, worker.waiting = report.version, report.waiting
+        updated = report.versions != worker.versions
+        worker.versions, worker.waiting = report.versions, report.waiting
         for progress in report.progress:
-            flight = self._flights.get(progress.group_id)
-            if flight is None or flight.worker != name or flight.episodes[progress.member].outcome:
+            flight = worker.flights.get(progress.group_id)
+            if flight is None or flight.episodes[progress.member].outcome:
                 continue
             self._absorb(flight, progress)
             self.sampled_tokens += sum(int((span.versions >= 0).sum()) for span in progress.spans)
             worker.episodes -= progress.outcome is not None
             if progress.group_id >= 0:
                 self._changes.append(progress)
-                if not flight.unfinished:
-                    self._settle(flight)
-        self.dispatch()
+            if not flight.unfinished:
+                self.crew.release(flight)
+                self._settle(flight)
+        for group_id in worker.flights.keys() & report.returned:
+            self._queue(worker.flights[group_id])
+        self.crew.note(worker)
+        held = worker.held if updated else 0
+        self.crew.hold(worker, -held)
+        self.dispatch([worker] * held)
+        if not self._unassigned:
+            self.crew.relieve(worker, self.heads)
+
+    def news(self) -> set[str]:
+        """The workers that were given orders since the last call. A new version is for all, and is not among them."""
+        told, self.crew.told = self.crew.told, set()
+        return told
 
     def has_orders(self, name: str) -> bool:
         worker = self.crew.workers.get(name)
-        return worker is not None and bool(worker.assignments or worker.cancelled or worker.head != self.head)
+        return worker is not None and bool(
+            worker.assignments or worker.cancelled or worker.recalled or worker.heads != self.heads
+        )
 
     def orders(self, name: str) -> Orders:
         if (worker := self.crew.workers.get(name)) is None:
-            return Orders(self.head)
+            return Orders(self.heads)
         assignments = [each for each in worker.assignments if each.group_id not in worker.cancelled]
-        orders = Orders(self.head, assignments, worker.cancelled)
-        worker.head, worker.assignments, worker.cancelled = self.head, [], []
+        orders = Orders(self.heads, assignments, worker.cancelled, worker.recalled)
+        worker.heads, worker.assignments, worker.cancelled, worker.recalled = self.heads, [], [], []
         return orders
 
     # Steps
 
-    def take(self, step: int) -> list[Group]:
+    def take(self, step: int, policy: int = 0) -> list[Group]:
         """Seat what can be seated in this step now."""
-        seated = []
-        while self.ledger.step == step:
-            if (group_id := self.ledger.seat()) is not None:
-                seated.append(group_id)
-            elif self.config.on_deadline == "drop" and (late := self.ledger.blocker()) is not None:
-                self._drop(self._flights[late], DropReason.DEADLINE)
-            elif self.exhausted and self.ledger.free < self.config.groups_per_step:
-                self.ledger.close()
+        lane, seated = self.lanes[policy], []
+        ledger = lane.ledger
+        if self._pacing:
+            lane.open(step)
+        while ledger.step == step:
+            if (group := lane.seat()) is not None:
+                seated.append(group)
+            elif lane.config.on_deadline == "drop" and (late := ledger.blocker()) is not None:
+                self._abandon(self._flights[late])
+            elif self.exhausted(policy) and ledger.free < ledger.groups_per_step:
+                ledger.close()
             else:
                 break
-        self._seats.setdefault(step, []).extend(seated)
         self.dispatch()
-        return self.groups(seated)
+        return seated
 
-    @property
-    def exhausted(self) -> bool:
+    def exhausted(self, policy: int = 0) -> bool:
         """Whether every prompt of every epoch has been seated or dropped."""
-        return self._next is None and not self.ledger.outstanding
+        return not self.lanes[policy].ledger.outstanding and not self._takers() and self._next is None
 
-    @property
-    def can_take(self) -> bool:
+    def can_take(self, policy: int = 0) -> bool:
         """Whether `take` would get further now."""
-        return self.ledger.can_seat or self.exhausted or (self.config.on_deadline == "drop" and self.ledger.ready > 0)
+        lane = self.lanes[policy]
+        can_drop = lane.config.on_deadline == "drop" and lane.ledger.ready > 0
+        return lane.ledger.can_seat or can_drop or self.exhausted(policy)
 
-    def holds(self, group_id: int) -> bool:
-        return group_id in self._flights
+    def closing(self, step: int | None, policy: int = 0) -> list[Group]:
+        return self.lanes[policy].closing(step)
 
-    def groups(self, group_ids: Iterable[int]) -> list[Group]:
-        return [group for group_id in group_ids if (group := self._flights[group_id].group)]
-
-    def closing(self, step: int | None) -> list[Group]:
-        """What the step's commit holds: its groups in order, and those dropped so far."""
-        return self.groups([*(self._seats[step] if step is not None else []), *self._dropped])
-
-    def committed(self, step: int | None, groups: Sequence[Group]) -> None:
-        if step is not None:
-            del self._seats[step]
-        for group in groups:
-            self.held_bytes -= self._flights.pop(group.group_id).bytes
-        self._dropped = [group_id for group_id in self._dropped if group_id in self._flights]
+    def committed(self, step: int | None, groups: Sequence[Group], policy: int = 0) -> None:
+        self.lanes[policy].committed(step, (group.group_id for group in groups))
+        for flight in [self._flights[group.group_id] for group in groups]:
+            flight.lanes.remove(policy)
+            self._lighten(flight)
+            if not flight.lanes:
+                del self._flights[flight.group_id]
         self.dispatch()
 
-    def announce(self, version: int) -> None:
-        self.head = max(self.head, version)
+    def announce(self, version: int, policy: int = 0) -> None:
+        """Workers hear of it at once, or else when the evaluations are over."""
+        self._announced[policy] = max(self._announced[policy], version)
+        if not self._evaluations:
+            for lane, announced in zip(self.lanes, self._announced, strict=True):
+                lane.head = announced
         self.dispatch()
 
     def changes(self, snapshot: bool = False) -> list[Event]:
@@ -163,14 +173,13 @@ class Store:
     # Evaluation
 
     def evaluate(self, name: str, prompt_ids: Iterable[int], samples: int, sampling: Sampling) -> None:
-        """Sample these prompts under the newest version. Announce no other until `has_evaluated`."""
+        """Sample these prompts under the newest versions, and no others."""
         self._evaluations[name] = []
         for prompt_id in prompt_ids:
-            admission = Admitted(
-                next(self._evaluation_ids), Prompt(name, 0, int(prompt_id)), self.head, samples, sampling
-            )
-            self._flights[admission.group_id] = flight = Flight(admission, deadline=-1)
-            self._evaluations[name].append(admission.group_id)
+            prompt = Prompt(name, 0, int(prompt_id))
+            flight = Flight(Admitted(next(self._evaluation_ids), prompt, self.heads, samples, sampling), deadline=-1)
+            self._flights[flight.group_id] = flight
+            self._evaluations[name].append(flight.group_id)
             self._queue(flight)
         self.dispatch()
 
@@ -180,44 +189,71 @@ class Store:
     def evaluated(self, name: str) -> list[Group]:
         flights = [self._flights.pop(group_id) for group_id in self._evaluations.pop(name)]
         self.held_bytes -= sum(flight.bytes for flight in flights)
-        return [flight.assemble() for flight in flights]
+        if self.lanes:
+            self.announce(0)
+        return [flight.whole() for flight in flights]
 
     # Scheduling
 
-    def dispatch(self) -> None:
-        """Hand out groups that lost their worker, nearest deadline first, and then admit new ones."""
+    def dispatch(self, due: Sequence[Worker] = ()) -> None:
+        """Hand out groups that have no worker, nearest deadline first, and then admit new ones, first to `due`."""
         while self._unassigned:
             flight = self._flights.get(self._unassigned[0][1])
-            if flight is not None and not flight.dropped:
-                if (worker := self.crew.lightest(flight.least_version)) is None:
+            if flight is not None and (flight.live_lanes or flight.group_id < 0):
+                if (worker := self.crew.lightest(flight)) is None:
                     return
-                self._assign(flight, worker)
+                self.crew.assign(flight, worker)
             heapq.heappop(self._unassigned)
-        if not self.admitting or self.failure:
+        if not self.admitting or self.failure or not (takers := self._takers()):
             return
-        size = self.config.size_at(self.ledger.step)
-        for worker in self.crew.shares(self.ledger.room(self.head), size):
-            if self._next is None or (
-                self.held_bytes > self._max_bytes and self.ledger.outstanding >= self.ledger.free
-            ):
+        lanes = [self.lanes[index] for index in takers]
+        room = min(lane.ledger.room(lane.head) for lane in lanes)
+        wanted = max(lane.pacer.window - lane.ledger.outstanding for lane in lanes)
+        size = lanes[0].config.size_at(lanes[0].ledger.step)
+        due = due[: max(min(room, wanted), 0)]
+        for worker in itertools.chain(due, self.crew.shares(min(room, wanted) - len(due) - self.crew.held, size)):
+            full = self.held_bytes > self._max_bytes
+            if full and all(lane.ledger.outstanding >= lane.ledger.free for lane in lanes):
                 return
-            assert worker.version is not None
-            if self.ledger.room(worker.version):
-                admission = Admitted(*self._next, worker.version, size, self.sampling)
-                self._next = next(self._prompts, None)
-                flight = Flight(admission, self.ledger.admit(admission.group_id, admission.floor))
-                self._flights[admission.group_id] = flight
-                self._changes.append(admission)
-                self._assign(flight, worker)
+            if self._takers() != takers:
+                return self.dispatch()
+            if not self._admit(worker, takers, size) and not worker.foreign and worker.versions != self.heads:
+                self.crew.hold(worker, 1)  # so that no later report has to deal all the shares again
 
-    def _assign(self, flight: Flight, worker: Worker) -> None:
-        flight.worker = worker.name
-        worker.episodes += flight.unfinished
-        worker.assignments.append(flight.assignment())
+    def _takers(self) -> list[int]:
+        """The lanes that the next prompt is for: after a resume, a log may have it already."""
+        open_lanes = [index for index, lane in enumerate(self.lanes) if not lane.done]
+        while open_lanes and self._next is not None:
+            if takers := [index for index in open_lanes if self._next[0] not in self.lanes[index].settled]:
+                return takers
+            self._next = next(self._prompts, None)
+        return []
+
+    def _admit(self, worker: Worker, takers: list[int], size: int) -> bool:
+        assert self._next is not None and worker.versions is not None
+        versions = self.heads if worker.foreign else worker.versions
+        if not all(self.lanes[index].ledger.room(versions[index]) for index in takers):
+            return False
+        if versions != self.heads and all(self.lanes[index].pacer.narrowed for index in takers):
+            return False  # there is time to wait for its update, which spares a lag and a second prefill
+        floors = tuple(version if index in takers else None for index, version in enumerate(versions))
+        flight = Flight(Admitted(*self._next, floors, size, self.sampling, worker.foreign))
+        self._next = next(self._prompts, None)
+        self._flights[flight.group_id], flight.lanes = flight, set(takers)
+        self._reserve(flight)
+        self._changes.append(flight.admission)
+        self.crew.assign(flight, worker)
+        return True
+
+    def _reserve(self, flight: Flight) -> None:
+        floors = flight.admission.floors
+        deadlines = [self.lanes[index].ledger.admit(flight.group_id, floors[index] or 0) for index in flight.live_lanes]
+        flight.deadline = sum(deadlines)  # lanes count their own steps, and the sum keeps the order of each
 
     def _queue(self, flight: Flight) -> None:
-        flight.worker = None
-        heapq.heappush(self._unassigned, (flight.deadline, flight.admission.group_id))
+        self.crew.release(flight)
+        flight.note_versions(self._lane_of)
+        heapq.heappush(self._unassigned, (flight.deadline, flight.group_id))
 
     # How a group ends
 
@@ -227,59 +263,63 @@ class Store:
         self.held_bytes += flight.bytes
 
     def _settle(self, flight: Flight) -> None:
-        group = flight.assemble()
-        try:
-            reason = settle(group, self.config, flight.admission.sampling.max_new_tokens, self._advantage)
-        except StoreError as error:
-            self.failure = self.failure or error
-            return
-        self._unscored_in_a_row = self._unscored_in_a_row + 1 if reason is DropReason.UNSCORED else 0
-        self._dropped_in_a_row = self._dropped_in_a_row + 1 if reason else 0
-        if reason is None:
-            flight.group = group
-            self.ledger.finish(group.group_id)
-            return
-        self._drop(flight, reason)
-        per_step = self.config.groups_per_step
-        most_filtered = self.config.max_filtered or _FILTERED_STEPS * per_step
-        if self._unscored_in_a_row >= max(_LEAST_UNSCORED, 2 * per_step):
-            self.failure = self.failure or StoreError(
-                f"Nothing is being scored: {self._unscored_in_a_row} groups in a row got no reward. The last error: "
-                f"{group.episodes[0].outcome.info.get('error')} Try the reward alone with `offbeat score`."
-            )
-        elif reason is DropReason.FILTERED and self._dropped_in_a_row >= most_filtered:
-            self.failure = self.failure or StoreError(
-                f"Every group is being filtered: {self._dropped_in_a_row} in a row had equal scores (the last: "
-                f"{group.episodes[0].outcome.reward}). Use prompts that the model sometimes solves, or raise "
-                "algorithm.group_size or algorithm.max_filtered."
-            )
+        for index in flight.live_lanes:
+            lane = self.lanes[index]
+            group = flight.part(index, lane.roles)
+            try:
+                reason = lane.settle(group, flight.admission.sampling.max_new_tokens)
+            except StoreError as error:
+                self.failure = self.failure or error
+                return
+            if reason is not None:
+                self._drop(flight, index, group, reason)
+                self.failure = self.failure or lane.hopeless(group)
+        if flight.lanes:
+            self._lighten(flight)
 
-    def _drop(self, flight: Flight, reason: DropReason) -> None:
-        self.ledger.drop(flight.admission.group_id, reason)
-        self._changes.append(Dropped(flight.admission.group_id, reason))
-        self._set_aside(flight, reason)
+    def _lighten(self, flight: Flight) -> None:
+        """A policy that seldom speaks seldom commits, and must not keep the others' tokens meanwhile."""
+        if all(flight.dropped.get(lane) is DropReason.UNUSED for lane in flight.lanes):
+            self.held_bytes -= flight.bytes
+            flight.forget_tokens()
 
-    def _set_aside(self, flight: Flight, reason: DropReason) -> None:
-        if flight.unfinished and (worker := self.crew.workers.get(flight.worker or "")):
-            worker.episodes -= flight.unfinished
-            worker.cancelled.append(flight.admission.group_id)
-        flight.worker, flight.dropped = None, reason
-        flight.group = flight.assemble()
-        self._dropped.append(flight.admission.group_id)
+    def _abandon(self, flight: Flight) -> None:
+        if worker := self.crew.release(flight):
+            worker.cancelled.append(flight.group_id)
+            self.crew.told.add(worker.name)
+        for index in flight.live_lanes:
+            self._drop(flight, index, flight.part(index, self.lanes[index].roles), DropReason.DEADLINE)
+
+    def _drop(self, flight: Flight, index: int, group: Group, reason: DropReason) -> None:
+        flight.dropped[index] = reason
+        self.lanes[index].ledger.drop(flight.group_id, reason)
+        self.lanes[index].set_aside(group, reason)
+        self._changes.append(Dropped(flight.group_id, reason, index))
 
     def _restore(self, events: Iterable[Event]) -> None:
+        flights: dict[int, Flight] = {}
         for event in events:
             if isinstance(event, Admitted):
-                self._flights[event.group_id] = Flight(event)
+                flights[event.group_id] = Flight(event)
             elif isinstance(event, Dropped):
-                self._flights[event.group_id].dropped = event.reason
+                flights[event.group_id].dropped[event.lane] = event.reason
             else:
-                self._absorb(self._flights[event.group_id], event)
-        for group_id, flight in sorted(self._flights.items(), key=lambda item: (item[1].admission.floor, item[0])):
-            if flight.dropped or not self.ledger.room(flight.admission.floor):
-                self._set_aside(flight, flight.dropped or DropReason.RESIZED)
+                flights[event.group_id].absorb(event)
+        for flight in sorted(flights.values(), key=lambda each: (sum(each.least_versions), each.group_id)):
+            for index, (lane, floor) in enumerate(zip(self.lanes, flight.admission.floors, strict=True)):
+                if flight.group_id in lane.settled or (floor is None and lane.done):
+                    continue
+                flight.lanes.add(index)
+                if index in flight.dropped or floor is None or not lane.ledger.room(floor):
+                    reason = flight.dropped.setdefault(index, DropReason.RESIZED)
+                    if reason is DropReason.UNUSED and flight.unfinished:  # its tokens were forgotten
+                        flight.forget_tokens()
+                    lane.set_aside(flight.part(index, lane.roles), reason)
+            if not flight.lanes:
                 continue
-            flight.deadline = self.ledger.admit(group_id, flight.admission.floor)
+            self._flights[flight.group_id] = flight
+            self.held_bytes += flight.bytes
+            self._reserve(flight)
             if flight.unfinished:
                 self._queue(flight)
             else:

@@ -12,6 +12,7 @@ import numpy as np
 from experience.records import Episode, Group
 
 _PASS = 1 - 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
+_NOT_ENDED = ("unfinished", "unused")
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
@@ -19,7 +20,7 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     trained = [group for group in groups if not group.dropped]
     episodes = [episode for group in trained for episode in group.episodes]
     metrics = {"groups": len(trained), **_episode_metrics(episodes)}
-    by_group = [_rewards(group.episodes) for group in trained]
+    by_group = [rewards for group in trained for own in _by_role(group.episodes).values() if (rewards := _rewards(own))]
     metrics["reward_std"] = fmean(stdev(each) if len(each) > 1 else 0.0 for each in by_group)
     metrics["frac_reward_zero_std"] = float(np.mean([len(set(each)) == 1 for each in by_group]))
     versions = [own for episode in episodes if len(own := episode.sampled_versions)]
@@ -34,10 +35,15 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
     if dropped:
         lengths = [len(episode.sampled_versions) for group in dropped for episode in group.episodes]
         metrics["dropped/mean_length"] = float(np.mean(lengths))
-    ended = [episode.outcome for episode in everything if episode.outcome.finish_reason != "unfinished"]
+    ended = [episode.outcome for episode in everything if episode.outcome.finish_reason not in _NOT_ENDED]
     metrics["episodes/unscored"] = sum(outcome.reward is None for outcome in ended)
     metrics["episodes/timeouts"] = sum(outcome.finish_reason == "timeout" for outcome in ended)
     metrics["episodes/restarts"] = sum(outcome.info.get("restarts", 0) for outcome in ended)
+    for role, played in _by_role(episodes).items():
+        if role and (rewards := _rewards(played)):
+            metrics[f"roles/{role}/reward"] = fmean(rewards)
+    if foreign := [episode for group in trained if group.foreign for episode in group.episodes]:
+        metrics["foreign/episodes"], metrics["foreign/reward"] = len(foreign), fmean(_rewards(foreign))
     sources = {group.prompt.source for group in trained}
     for source in sources if len(sources) > 1 else ():
         drawn = [episode for group in trained if group.prompt.source == source for episode in group.episodes]
@@ -61,6 +67,13 @@ def evaluation_metrics(groups: Sequence[Group]) -> dict[str, float]:
 def first_error(groups: Sequence[Group]) -> str | None:
     errors = (episode.outcome.info.get("error") for group in groups for episode in group.episodes)
     return next(filter(None, errors), None)
+
+
+def _by_role(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    by_role = defaultdict(list)
+    for episode in episodes:
+        by_role[episode.outcome.info.get("role", "")].append(episode)
+    return by_role
 
 
 def _rewards(episodes: Sequence[Episode]) -> list[float]:

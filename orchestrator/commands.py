@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from experience.log import Log, read_table
+from experience.records import POLICY
 from orchestrator.errors import OffbeatError, plain_errors
 from orchestrator.fork import check_forked, find_origin, fork
 from orchestrator.preparation import Prepared, prepare
@@ -28,12 +29,13 @@ _SAMPLE_WIDTH = 110
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run."""
+    """A finished run. With several policies, `model_dir` is the first trained one's and `steps` is their sum."""
 
     run_dir: Path
     model_dir: Path
     steps: int
     evaluations: dict[str, dict[int, dict[str, Any]]]  # set -> version -> scores
+    model_dirs: dict[str, Path] = field(default_factory=dict)  # by trained policy
 
 
 @plain_errors()
@@ -41,7 +43,7 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | Non
     """Train, or resume. `recipe` is a YAML file, a built-in name or a mapping; `overrides` are `key=value` strings."""
     terminal = Terminal()
     prepared, folder, origin = _checked(load_recipe(recipe, overrides), terminal)
-    if (version := folder.finished_at(prepared)) is not None:
+    if (version := _finished_at(prepared, folder)) is not None:
         limits = "data.epochs (and run.steps, if it is set)" if prepared.order.epochs else "run.steps"
         terminal.say(f"This run is finished: {version} steps. Nothing was changed. To train on, raise {limits}.")
     else:
@@ -54,7 +56,8 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | Non
             run_id = folder.begin(prepared)
             terminal.say(f"Run folder: {folder.root}")
             version = run_training(prepared, folder, run_id, terminal, loop)
-    result = Result(folder.root, folder.model, version, folder.evaluations())
+    models = {name: own.model for name, own in folder.trained().items()}
+    result = Result(folder.root, next(iter(models.values())), version, folder.evaluations(), models)
     _summarise(result, folder, terminal)
     return result
 
@@ -65,7 +68,8 @@ def check(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Prepared:
     terminal = Terminal(stderr=True)
     prepared, folder, _ = _checked(load_recipe(recipe, overrides), terminal)
     sources = ", ".join(f"{source.name} ({len(source.prompt_ids)} prompts)" for source in prepared.order.sources)
-    terminal.say(f"The recipe is valid: {prepared.steps} steps on {sources}, into {folder.root}.")
+    steps = ", ".join(f"{each.steps} steps{f' of {each.name}' * bool(prepared.policies)}" for each in prepared.trained)
+    terminal.say(f"The recipe is valid: {steps} on {sources}, into {folder.root}.")
     return prepared
 
 
@@ -76,8 +80,8 @@ def evaluate(recipe: RecipeLike, overrides: Sequence[str] = ()) -> dict[str, dic
     if not loaded.eval.sets:
         raise OffbeatError("eval.sets is empty, so there is nothing to evaluate. Add one: eval.sets.test=test.jsonl.")
     prepared = prepare(loaded, terminal.say)
+    from orchestrator.books import describe_evaluation
     from orchestrator.controller import run_evaluation
-    from orchestrator.run import describe_evaluation
 
     summaries = run_evaluation(prepared, terminal)
     for name, summary in summaries.items():
@@ -95,8 +99,17 @@ def export(
     merge: bool = False,
     model: str | None = None,
 ) -> int:
-    """Write a kept version, by default the newest, as a Hugging Face folder. Returns the version."""
+    """Write a kept version, by default the newest, as a Hugging Face folder. Returns the version.
+
+    Of several policies, each goes into a folder of its name, and the sum of their versions is returned.
+    """
     folder = RunFolder.open(run)
+    if POLICY not in (policies := folder.trained()):
+        if model or version is not None:
+            raise OffbeatError(f"--version and --model are for one policy. Give its folder in {folder.policies}.")
+        if Path(out).expanduser().exists() and any(Path(out).expanduser().iterdir()):
+            raise OffbeatError(f"{out} is not empty. Give a new or empty folder.")
+        return sum(export(own.root, Path(out, name), merge=merge) for name, own in policies.items())
     chain = Chain(folder.weights)
     version = chain.head if version is None else version
     chain.route(0, version)
@@ -118,11 +131,20 @@ def _checked(recipe: Recipe, terminal: Terminal) -> tuple[Prepared, RunFolder, t
     earlier = origin[0] if origin else folder
     prepared = prepare(recipe, terminal.say, earlier.read_identity() if earlier.has_steps else None)
     earlier.check_same(prepared, forking=origin is not None)
-    if recipe.data.epochs and not recipe.run.steps:
-        log, version = Log(earlier.experience), origin[1] if origin else None
+
+    def counted(policy: Prepared) -> Prepared:
+        if not recipe.data.epochs or policy.recipe.run.steps:
+            return policy
+        log, version = Log(earlier.of(policy.name).experience), origin[1] if origin else None
         committed = log.count() if version is None else version
-        prepared = replace(prepared, committed=committed, settled=len(log.settled_ids(version)))
-    return prepared, folder, origin
+        return replace(policy, committed=committed, settled=len(log.settled_ids(version)))
+
+    return replace(counted(prepared), policies=tuple(map(counted, prepared.policies))), folder, origin
+
+
+def _finished_at(prepared: Prepared, folder: RunFolder) -> int | None:
+    versions = [folder.of(policy.name).finished_at(policy) for policy in prepared.trained]
+    return None if None in versions else sum(filter(None, versions))
 
 
 def _summarise(result: Result, folder: RunFolder, terminal: Terminal) -> None:
@@ -136,7 +158,9 @@ def _summarise(result: Result, folder: RunFolder, terminal: Terminal) -> None:
             terminal.say(f"  {_clipped(replies[-1][prompt_id]['prompt'])}")
             for label, own in zip(("before", "after ")[-len(ends) :], replies, strict=True):
                 terminal.say(f"    {label} [{own[prompt_id]['reward']}] {_clipped(own[prompt_id]['completion'])}")
-    terminal.say(f"\nThe model is in {result.model_dir}")
+    terminal.say("")
+    for name, path in result.model_dirs.items():
+        terminal.say(f"The model{f' of {name}' * (name != POLICY)} is in {path}")
 
 
 def _first_replies(path: Path) -> dict[int, dict[str, Any]]:

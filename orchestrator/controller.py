@@ -12,20 +12,22 @@ from typing import Any, TypeVar
 from actors.cluster import connect
 from actors.handles import EnvPool, OutOfPrompts, RolloutPool, StoreHandle
 from actors.layout import Roles
-from actors.learner_group import LearnerGroup
-from actors.store_actor import Summary
+from actors.learner_group import LearnerGroup, Room
+from actors.store_actor import Opened, Summary
 from actors.supervisor import Supervisor, nodes
-from actors.waiting import first
+from actors.waiting import all_of, first
 from experience.log import Log
 from orchestrator import loop as built_in
+from orchestrator.books import Books, Evaluations, Outlets
 from orchestrator.errors import OffbeatError
 from orchestrator.preparation import Prepared
 from orchestrator.recipe import to_tree
 from orchestrator.recorder import Recorder, read_lines
-from orchestrator.run import Books, Run
+from orchestrator.run import Run
 from orchestrator.run_folder import RunFolder
+from orchestrator.schema import Recipe
 from orchestrator.signals import StopSignals
-from orchestrator.terminal import Terminal
+from orchestrator.terminal import Terminal, label
 from orchestrator.trackers import Trackers
 
 T = TypeVar("T")
@@ -35,56 +37,85 @@ _FLUSH = 1.0  # seconds for the store's last write; `ray job stop` kills three s
 
 
 def run_training(prepared: Prepared, folder: RunFolder, run_id: str, terminal: Terminal, loop: Loop | None) -> int:
-    """Returns the last version, which is then in `model/`."""
+    """Returns the sum of the policies' last versions, each of which is then in its `model/`."""
     recipe, recorder = prepared.recipe, Recorder(folder, terminal)
     trackers = Trackers(recipe.monitor, folder.root, run_id, to_tree(recipe), terminal.say)
+    out, policies = Outlets(recorder, terminal, trackers), prepared.trained
+    folders = [folder.of(policy.name) for policy in policies]
 
     async def train(supervisor: Supervisor, store: StoreHandle) -> int:
-        learner = LearnerGroup(supervisor, prepared.learner_spec(folder, run_id), store)
+        lanes = [lane for lane, policy in enumerate(policies) if folders[lane].finished_at(policy) is None]
+        shared = Room(supervisor, "learner", len(lanes)) if "learner" in supervisor.demands else None
+        learners = {
+            lane: LearnerGroup(
+                supervisor,
+                policies[lane].learner_spec(folders[lane], run_id, lane),
+                store,
+                shared or Room(supervisor, f"learner-{policies[lane].name}"),
+            )
+            for lane in lanes
+        }
         environments = EnvPool(supervisor, prepared.task)
         rollout = RolloutPool(supervisor, prepared.rollout_spec(), store, environments)
+        if prepared.foreign:
+            RolloutPool(supervisor, prepared.rollout_spec(foreign=True), store, environments)
         opened = await store.start(prepared.store_spec(folder, run_id))
-        step = opened.step
-        _note_changes(folder, step, to_tree(recipe), recorder)
-        if opened.damage:
-            recorder.event("damaged", f"{opened.damage}, so the work in flight after it is sampled again.")
-        if step or opened.groups:
-            recorder.event("resumed", f"Resuming at step {step}, with {opened.groups} groups in flight.", step=step)
-        recorded = max((int(line["step"]) + 1 for line in read_lines(folder.metrics)), default=0)
-        books = Books(supervisor, store, recipe.eval, recorder, terminal, trackers, folder.root.name, recorded)
-        if not step:
-            await books.evaluate_if_due(0)
+        _note_resume(opened, policies, folders, recorder)
+
+        def versions() -> tuple[int, ...]:
+            steps = enumerate(opened.steps)
+            return tuple(max(step, learners[lane].version) if lane in learners else step for lane, step in steps)
+
+        evaluations = Evaluations(supervisor, store, out, recipe.eval, versions)
+        if not any(opened.steps):
+            await evaluations.start_if_due()
         await environments.ready()
-        await store.call("admit", recipe.rollout.fewest)
-        await learner.caught_up()
+        await store.call("admit", recipe.rollout.fewest + (recipe.foreign.fewest if prepared.foreign else 0))
+        for lane, learner in learners.items():
+            await learner.caught_up()
+            rollout.adopt(learner.version, lane)
         rollout.grow()
-        rollout.adopt(step)
-        await books.catch_up(step, learner.metrics)
-        await books.evaluate_if_due(step)
+        await evaluations.start_if_due()
+        playing = set(lanes)
 
-        exhausted = False
-        try:
-            await (loop or _loop(prepared))(Run(store, learner, rollout, prepared.steps, books))
-        except OutOfPrompts:
-            exhausted = True
+        async def train_policy(lane: int) -> int | None:
+            """Returns the epochs, if they ran out."""
+            policy, learner, own, epochs = policies[lane], learners[lane], folders[lane], None
+            recorded = max((int(line["step"]) + 1 for line in read_lines(own.metrics)), default=0)
+            books = Books(supervisor, store, out, folder.root.name, policy.name, lane, recorded)
+            await books.catch_up(learner.version, learner.metrics)
+            try:
+                await (loop or _loop(prepared))(Run(store, learner, rollout, policy.steps, books, evaluations))
+            except OutOfPrompts:
+                epochs = recipe.data.epochs
+            if epochs or learner.version >= policy.steps:
+                await store.call("conclude", lane)
+            elif playing != {lane}:  # its seats would hold the others up
+                raise OffbeatError(f"run.loop left {policy.name} early. Set policies.{policy.name}.steps instead.")
+            if epochs and not learner.version:
+                raise OffbeatError(
+                    f"{label(policy.name)}Every group was dropped, so nothing was trained. See `reason` and `info` in "
+                    "experience/."
+                )
+            rollout.adopt(learner.version, lane)
+            await books.catch_up(learner.version)
+            playing.remove(lane)
+            if not playing:
+                await store.call("close")
+                await evaluations.start_if_due(last=True)
+            await learner.finish(own.export_path(learner.version))
+            return epochs
 
-        version = learner.version
-        if exhausted and not version:
-            await store.call("close", True)
-            raise OffbeatError(
-                "Every group was dropped, so nothing was trained. See `reason` and `info` in experience/."
-            )
-        await store.call("close", exhausted or version >= prepared.steps)
-        await books.catch_up(version)
-        await books.evaluate_if_due(version, last=True)
-        await learner.finish(folder.export_path(version))
-        await books.evaluated()
-        await store.call("close", False)
-        folder.place_model(version, recipe.data.epochs if exhausted else None)
-        recorder.event("finished", version=version)
-        return version
+        ends = await all_of(map(train_policy, lanes))
+        await evaluations.finished()
+        await store.call("close")
+        for lane, epochs in zip(lanes, ends, strict=True):
+            folders[lane].place_model(learners[lane].version, epochs)
+        recorder.event("finished", version=sum(versions()))
+        return sum(versions())
 
-    with contextlib.closing(trackers), terminal.progress(Log(folder.experience).count(), prepared.steps):
+    done = {policy.name: Log(own.experience).count() for policy, own in zip(policies, folders, strict=True)}
+    with contextlib.closing(trackers), terminal.progress(done, {policy.name: policy.steps for policy in policies}):
         return _supervised(prepared, prepared.roles(), recorder, train)
 
 
@@ -96,7 +127,7 @@ def run_evaluation(prepared: Prepared, terminal: Terminal) -> dict[str, Summary]
         await environments.ready()
         await rollout.ready()
         rollout.grow()
-        await store.call("evaluate", 0)
+        await store.call("evaluate", (0,) * len(prepared.trained))
         return dict(await store.call("evaluation", 0))
 
     return _supervised(prepared, prepared.roles(training=False), Recorder(None, terminal), evaluate)
@@ -155,17 +186,31 @@ def _run(job: Coroutine[Any, Any, T]) -> T:
         return thread.submit(asyncio.run, job).result()
 
 
-def _note_changes(folder: RunFolder, step: int, now: dict[str, Any], recorder: Recorder) -> None:
+def _note_resume(opened: Opened, policies: list[Prepared], folders: list[RunFolder], recorder: Recorder) -> None:
+    if opened.damage:
+        recorder.event("damaged", f"{opened.damage}, so the work in flight after it is sampled again.")
+    for policy, folder, step in zip(policies, folders, opened.steps, strict=True):
+        _note_changes(folder, step, policy, recorder)
+        if any(opened.steps) or opened.groups:
+            message = f"Resuming at step {step}, with {opened.groups} groups in flight."
+            recorder.event("resumed", message, policy.name, step=step)
+
+
+def _note_changes(folder: RunFolder, step: int, policy: Prepared, recorder: Recorder) -> None:
     """Each commit holds its settings anyway. This tells the user which differ from the last one's."""
     if not step:
         return
-    before, after = (dict(_leaves(tree)) for tree in (Log(folder.experience).commit(step - 1).settings["recipe"], now))
+    defaults = to_tree(Recipe(policy.recipe.model, policy.recipe.data))
+    was = Log(folder.experience).commit(step - 1).settings["recipe"]
+    for name, section in defaults.items():  # an earlier release had fewer keys
+        was[name] = section | was.get(name, {}) if isinstance(section, dict) else was.get(name, section)
+    before, after = (dict(_leaves(tree)) for tree in (was, to_tree(policy.recipe)))
     for key in {**before, **after}:
         old, value = before.get(key), after.get(key)
         # A path may move freely: the files behind it were compared by content.
         if old != value and not all(os.sep in str(each) for each in (old, value)):
             message = f"{key} changes from {old} to {value} at step {step}."
-            recorder.event("changed", message, key=key, old=old, new=value, step=step)
+            recorder.event("changed", message, policy.name, key=key, old=old, new=value, step=step)
 
 
 def _leaves(tree: dict[str, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -20,7 +20,9 @@ def find_origin(spec: str) -> tuple[RunFolder, int]:
     """`spec` is a checkpoint's folder, or a run's for its newest whole checkpoint."""
     path = Path(spec)
     parent, named = _run_of(path)
-    if parent.read_identity() is None:
+    if {"policy", "policies"} & (identity := parent.read_identity() or {}).keys():
+        raise OffbeatError(f"run.from: {spec} has several policies and cannot be forked. Start from exported models.")
+    if not identity:
         raise OffbeatError(f"run.from: {spec} is no run or checkpoint. Write RUN or RUN/checkpoints/version-000020.")
     checkpoints = Checkpoints(parent.checkpoints)
     kept = [version for version in checkpoints.versions() if not named or checkpoints.path(version) == path]
@@ -78,6 +80,6 @@ def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) 
                 shutil.copyfile(path, target)
         lines = [json.dumps(line) + "\n" for line in read_lines(parent.metrics) if line["step"] < version]
         aside.metrics.write_text("".join(lines))
-        aside.write_identity(prepared, {"id": (parent.read_identity() or {})["id"], "version": version})
+        aside.write_identity(prepared, forked_from={"id": (parent.read_identity() or {})["id"], "version": version})
         for path in sorted(aside.root.iterdir(), key=lambda path: path == aside.identity):
             path.rename(child.root / path.name)

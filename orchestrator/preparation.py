@@ -7,14 +7,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from actors.config import Placement
 from actors.layout import Roles
-from actors.specs import EvalSet, LearnerSpec, ModelSource, RolloutSpec, RunPaths, StepSettings, StoreSpec
+from actors.specs import (
+    EngineSpec,
+    EvalSet,
+    LaneSpec,
+    LearnerSpec,
+    ModelSource,
+    RolloutSpec,
+    RunPaths,
+    StepSettings,
+    StoreSpec,
+)
 from envs.config import EnvConfig
 from envs.data import Dataset, load_source, load_sources
 from envs.task import Task
@@ -23,15 +33,16 @@ from experience.advantages import checked
 from experience.config import GroupConfig, StoreConfig
 from experience.messages import Sampling
 from experience.prompts import PromptOrder, Source
+from experience.records import POLICY
 from learner.config import LearnerConfig, LossConfig, Settings
 from orchestrator.errors import OffbeatError
+from orchestrator.models import model_source, open_chat, shared_context
+from orchestrator.policies import Cast, cast
 from orchestrator.recipe import structure, to_tree
 from orchestrator.schema import EvalSampling, Recipe, part
 from rollout.chat import Chat
 from rollout.config import RolloutConfig, RolloutError
 from rollout.engines import choose_engine
-from weight_sync.config import ModelConfig
-from weight_sync.source import fingerprint, model_files, resolve
 
 Say = Callable[[str], None]
 
@@ -40,6 +51,8 @@ _DEFAULT_STEPS = 100
 
 @dataclass(frozen=True)
 class Prepared:
+    """A whole run, or one of its policies as if that were the only one."""
+
     recipe: Recipe
     model: ModelSource
     datasets: list[Dataset]
@@ -49,8 +62,24 @@ class Prepared:
     advantage: UserCode | None
     objective: UserCode | None
     loop: UserCode | None
+    name: str = POLICY
+    plays: tuple[str, ...] = ("",)  # roles
+    frozen: bool = False
+    teacher: ModelSource | None = None
+    foreign: ModelSource | None = None
+    context: int | None = None  # tokens, where a teacher's or a foreign sampler's is shorter than the policy's
+    policies: tuple[Prepared, ...] = ()  # of a recipe that lists them
     committed: int = 0  # steps of the run that this one continues; counted only where `data.epochs` gives the steps
     settled: int = 0  # its groups
+
+    @property
+    def cast(self) -> tuple[Prepared, ...]:
+        return self.policies or (self,)
+
+    @property
+    def trained(self) -> list[Prepared]:
+        """In the order of the store's lanes."""
+        return [policy for policy in self.cast if not policy.frozen]
 
     @property
     def steps(self) -> int:
@@ -62,32 +91,54 @@ class Prepared:
         return max(math.ceil(prompts / per_step), self.committed + math.ceil((prompts - self.settled) / per_step))
 
     def roles(self, training: bool = True) -> Roles:
-        recipe = self.recipe
-        learner = recipe.learner if training else None
-        return Roles(recipe.store, recipe.env, recipe.rollout, learner, recipe.rollout.tensor_parallel)
+        recipe, more = self.recipe, dict[str, Placement]()
+        if training and self.foreign:
+            more["foreign"] = recipe.foreign
+        if apart := self.policies and not recipe.learner.take_turns:
+            more |= {f"learner-{policy.name}": policy.recipe.learner for policy in self.trained if training}
+        learner = recipe.learner if training and not apart else None
+        return Roles(recipe.store, recipe.env, recipe.rollout, learner, recipe.rollout.tensor_parallel, more)
 
     def store_spec(self, paths: RunPaths | None, run_id: str) -> StoreSpec:
         recipe = self.recipe
+        models = [model for each in self.cast for model in (each.model, each.teacher, each.foreign) if model]
         return StoreSpec(
             paths,
             run_id,
             part(StoreConfig, recipe.store),
-            part(GroupConfig, recipe.algorithm),
+            [
+                LaneSpec(each.name, part(GroupConfig, each.recipe.algorithm), each.steps, each.advantage)
+                for each in self.trained
+            ],
+            {role: policy.name for policy in self.cast for role in policy.plays},
             self.order,
             {dataset.name: dataset for dataset in self.datasets},
             self.eval_sets,
             Sampling(recipe.rollout.temperature, recipe.rollout.max_new_tokens),
-            self.steps,
-            self.model,
-            self.advantage,
+            {model.fingerprint: model.folder for model in models},
         )
 
-    def rollout_spec(self) -> RolloutSpec:
-        recipe = self.recipe
+    def rollout_spec(self, foreign: bool = False) -> RolloutSpec:
+        recipe, lanes = self.recipe, {policy.name: lane for lane, policy in enumerate(self.trained) if not foreign}
+        engines = [
+            EngineSpec(
+                each.model,
+                each.recipe.weight_sync,
+                replace(
+                    part(RolloutConfig, each.recipe.rollout),
+                    max_total_tokens=each.context or each.recipe.rollout.max_total_tokens,
+                ),
+                each.plays,
+                lanes.get(each.name),
+                self.foreign if foreign else None,
+            )
+            for each in self.cast
+        ]
+        unrewarded = frozenset(source for source, terms in self.task.terms.items() if not terms)
         rollout, env = part(RolloutConfig, recipe.rollout), part(EnvConfig, recipe.env)
-        return RolloutSpec(self.model, recipe.weight_sync, rollout, env, recipe.run.seed)
+        return RolloutSpec(engines, rollout, env, recipe.run.seed, unrewarded)
 
-    def learner_spec(self, paths: RunPaths, run_id: str) -> LearnerSpec:
+    def learner_spec(self, paths: RunPaths, run_id: str, lane: int) -> LearnerSpec:
         recipe, run = self.recipe, self.recipe.run
         learner, loss = part(LearnerConfig, recipe.learner), part(LossConfig, recipe.algorithm)
         settings = Settings(learner, loss, self.steps, recipe.rollout.max_new_tokens)
@@ -101,26 +152,30 @@ class Prepared:
             run.seed,
             run.checkpoint_every,
             run.keep_checkpoints,
+            recipe.learner.stream,
+            self.teacher,
+            self.name,
+            lane,
         )
 
 
 def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Prepared:
     """`known` is the run.json of the run that this one continues. The cheapest checks come first."""
-    _check_extras(recipe)
+    policies = cast(recipe)
+    for policy in policies:
+        _check_extras(policy.recipe)
     datasets = load_sources(recipe.data)
     for dataset, source in zip(datasets, known["sources"] if known else [], strict=False):
         if dataset.digest == source["digest"]:
             dataset.name = source["name"]  # a file that was renamed is still the same source
     evaluations = {name: _eval_source(recipe, name) for name in recipe.eval.sets}
     task = build_task(recipe, [*datasets, *(dataset for dataset, _ in evaluations.values())])
-    advantage, objective, loop = _user_code(recipe)
-    _check_groups(recipe.algorithm, task, say)
+    codes = [_user_code(policy.recipe) for policy in policies]
+    for policy in policies:
+        _check_groups(policy.recipe, task, say)
 
-    config = recipe.model
-    if known and config.revision is None and config.name == known["model"]["name"]:
-        config = replace(config, revision=known["model"]["revision"])  # the hub's newest may no longer be this run's
-    model = model_source(config)
-    chat = Chat(replace(config, name=str(model.folder)), recipe.rollout)
+    found = [_models(policy, known or {}) for policy in policies]
+    chat = found[0][1]  # the first role is the one that gets the row's prompt
     sources = [Source(each.name, _usable(each, chat, task, recipe, say), each.weight) for each in datasets]
     eval_sets = [
         EvalSet(
@@ -129,23 +184,37 @@ def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Pr
         for name, (dataset, own) in evaluations.items()
     ]
     order = PromptOrder(sources, recipe.run.seed, recipe.data.epochs, recipe.data.shuffle)
-    return Prepared(recipe, model, datasets, order, eval_sets, task, advantage, objective, loop)
+    each = tuple(
+        Prepared(own.recipe, model, datasets, order, eval_sets, task, *code, own.name, own.roles, own.frozen, **others)
+        for own, code, (model, _, others) in zip(policies, codes, found, strict=True)
+    )
+    if not recipe.policies:
+        return each[0]
+    return Prepared(recipe, each[0].model, datasets, order, eval_sets, task, None, None, each[0].loop, policies=each)
 
 
-def model_source(config: ModelConfig) -> ModelSource:
-    folder = resolve(config)
-    if not Path(config.name).expanduser().is_dir():
-        config = replace(config, revision=folder.name)  # the hub's cache names a snapshot by its commit
-    files = {str(path.relative_to(folder)): path.stat().st_size for path in model_files(folder)}
-    return ModelSource(config, folder, fingerprint(folder), files)
+def _models(policy: Cast, known: dict[str, Any]) -> tuple[ModelSource, Chat, dict[str, Any]]:
+    """The policy's model and chat, and the fields of `Prepared` on the models that share its token ids."""
+    recipe, own = policy.recipe, known.get("policies", {}).get(policy.name, known)
+    model = model_source(recipe.model, own.get("model"))
+    chat, others = open_chat(model, recipe.rollout), dict[str, Any]()
+    for key, config in ("teacher", None if policy.frozen else recipe.teacher), ("foreign", recipe.foreign.model):
+        if config:
+            others[key] = model_source(config, own.get(key))
+            if (context := shared_context(key, others[key], chat, recipe.rollout)) < chat.context_limit:
+                chat.context_limit = others["context"] = context
+    return model, chat, others
 
 
 def build_task(recipe: Recipe, datasets: list[Dataset]) -> Task:
+    policies = cast(recipe)
     return Task.build(
         part(EnvConfig, recipe.env),
         {each.name: recipe.reward if each.reward is None else each.reward for each in datasets},
         {each.name: each.columns for each in datasets},
         [each.name for each in datasets if any(row.answer is not None for row in each)],
+        [role for policy in policies for role in policy.roles if role],
+        needs_reward=not all(policy.frozen or policy.recipe.teacher for policy in policies),
     )
 
 
@@ -162,7 +231,10 @@ def _check_extras(recipe: Recipe) -> None:
             raise OffbeatError(f"{key} needs {extra}, which is not installed. Run `pip install 'offbeat[{extra}]'`.")
 
 
-def _check_groups(config: GroupConfig, task: Task, say: Say) -> None:
+def _check_groups(recipe: Recipe, task: Task, say: Say) -> None:
+    config = recipe.algorithm
+    if config.filter_equal and not recipe.env.multi_turn and not any(task.terms.values()):
+        raise OffbeatError("algorithm.filter_equal would drop every group, since there is no reward. Set it to false.")
     labels = sorted({term.label for terms in task.terms.values() for term in terms})
     wanted = config.filter_by
     # An environment names its own rewards, and `label/name` is a reward's extra: both are known only once they run.
@@ -170,7 +242,7 @@ def _check_groups(config: GroupConfig, task: Task, say: Say) -> None:
         raise OffbeatError(
             f"algorithm.filter_by is {wanted!r}, which labels no reward. Give one of {', '.join(labels)}."
         )
-    if config.size_at(0) == 1 and config.advantage in ("normalised", "centred", "leave_one_out"):
+    if config.size_at(0) == 1 and not recipe.teacher and config.advantage in ("normalised", "centred", "leave_one_out"):
         say("Warning: a group of one episode is its own baseline, so its advantage is 0. Raise algorithm.group_size.")
 
 

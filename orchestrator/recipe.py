@@ -6,6 +6,7 @@ Input paths in a file are relative to that file. Those in overrides, and `run.di
 from __future__ import annotations
 
 import difflib
+import functools
 import os
 import re
 import typing
@@ -29,7 +30,7 @@ Tree = dict[str, Any]
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 
 BUILT_IN = Path(__file__).resolve().parents[1] / "recipes"
-_SHORT_FORMS = {"model": "name", "data": "train", "algorithm": "name"}  # `model: x` is `model: {name: x}`
+_SHORT_FORMS = {"model": "name", "teacher": "name", "data": "train", "algorithm": "name"}  # `model: {name: x}`
 _TRUNCATIONS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _PROSE = ("system_prompt", "prompt_template")  # also inside a source, whose keys have no declared type
 _CONTAINERS: dict[Any, str] = {list: "a list, as in [a, b]", dict: "a mapping, as in {key: value}"}
@@ -44,23 +45,28 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
         path = _find(os.fspath(recipe))
         tree, place, base, name = _read(path), str(path), path.absolute().parent, path.stem
     tree = _expand(tree)
-    _check_keys(tree, Recipe, "", place)
+    check_keys(tree, Recipe, "", place)
     changes = [_parse_override(text) for text in overrides]
     tree, values = _interpolate(tree, changes, place)
     tree = _absolute(tree, base)
     for (key, _), value in zip(changes, values, strict=True):
         _assign(tree, key, value)
     tree = _expand(tree)
-    _check_keys(tree, Recipe, "", _OVERRIDES)
+    check_keys(tree, Recipe, "", _OVERRIDES)
     tree = _absolute(tree, Path.cwd())
 
+    if not tree.get("model", {}).get("name"):  # where every policy names its own, the first stands for the recipe
+        models = [entry.get("model") or {} for entry in _policies(tree)]
+        if models and all(model.get("name") for model in models):
+            tree["model"] = {**tree.get("model", {}), "name": models[0]["name"]}
     for section, key in ("model", "name"), ("data", "train"):
         if not tree.get(section, {}).get(key):
             raise OffbeatError(
                 f"{place}: {section}.{key} is missing. A recipe needs model.name, data.train and reward."
             )
     algorithm, run = tree.get("algorithm", {}), tree.setdefault("run", {})
-    tree["algorithm"] = {**PRESETS.get(str(algorithm.get("name")), {}), **algorithm}
+    implied = {"correction": "ftis"} if tree.get("foreign", {}).get("model") else {}
+    tree["algorithm"] = {**PRESETS.get(str(algorithm.get("name")), {}), **implied, **algorithm}
     run["from_"] = run.pop("from", None)
     run["dir"] = os.path.abspath(os.path.expanduser(str(run.get("dir") or f"runs/{name}")))
     loaded = structure(Recipe, tree, "", place, {key for key, _ in changes})
@@ -95,7 +101,7 @@ def _copied(value: Any) -> Any:
 def _culprit(kind: type, tree: Tree) -> str:
     """OmegaConf does not name the key where a list stands for a mapping, or the other way round."""
     for key, value in tree.items():
-        hint = typing.get_type_hints(kind).get(key)
+        hint = _section(typing.get_type_hints(kind).get(key))
         if is_dataclass(hint) and isinstance(value, dict):
             if inner := _culprit(typing.cast(type, hint), value):
                 return f"{key}.{inner}"
@@ -157,7 +163,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals or not key:
         raise OffbeatError(f"{text}: an override is written key=value, such as learner.lr=1e-6.")
     key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
-    takes_text = _hint(Recipe, key) in (str, str | None) or key.endswith(_PROSE)
+    takes_text = _hint(Recipe, re.sub(r"^policies\.\w+\.", "", key)) in (str, str | None) or key.endswith(_PROSE)
     if takes_text and value not in ("null", "") and value[0] not in "'\"":
         return key, value  # YAML would read 2024_01 as a number, `no` as false, and prose with a colon as a mapping
     try:
@@ -181,6 +187,11 @@ def _hint(kind: type, key: str) -> Any:
 def _assign(tree: Tree, key: str, value: Any) -> None:
     """A value replaces what was there, except that a mapping given for a whole section joins it."""
     *parents, last = names = key.split(".")
+    if parents[:1] == ["policies"] and len(parents) > 1 and isinstance(policies := tree.get("policies"), dict):
+        if isinstance(entry := policies.get(parents[1]), dict):
+            return _assign(entry, ".".join(names[2:]), value)
+        if parents[1] not in policies and names[2] not in ("model", "roles"):
+            raise OffbeatError(f"{key}: there is no such policy. The policies are {', '.join(map(str, policies))}.")
     node: Any = tree
     try:
         for name in parents:
@@ -200,15 +211,34 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
 
 def _expand(tree: Tree) -> Tree:
     """Short forms written out, and empty sections left to their defaults."""
-    return {
+    tree = {
         key: {_SHORT_FORMS[key]: value} if key in _SHORT_FORMS and not isinstance(value, dict) else value
         for key, value in tree.items()
         if value is not None or key not in _fields(Recipe)
     }
+    if isinstance(tree.get("foreign"), dict):
+        tree["foreign"] = _expand(tree["foreign"])
+    if isinstance(policies := tree.get("policies"), dict):
+        tree["policies"] = {
+            str(name): _expand(entry or {}) if isinstance(entry or {}, dict) else entry
+            for name, entry in policies.items()
+        }
+    return tree
 
 
+def _policies(tree: Tree) -> list[Tree]:
+    policies = tree.get("policies")
+    return [entry for entry in policies.values() if isinstance(entry, dict)] if isinstance(policies, dict) else []
+
+
+@functools.cache
 def _fields(kind: type) -> dict[str, Any]:
-    return {name.rstrip("_"): hint for name, hint in typing.get_type_hints(kind).items()}
+    return {name.rstrip("_"): _section(hint) for name, hint in typing.get_type_hints(kind).items()}
+
+
+def _section(hint: Any) -> Any:
+    """An optional section's class, or any other type as it is."""
+    return next(filter(is_dataclass, typing.get_args(hint)), hint)
 
 
 def _all_keys(kind: type, prefix: str = "") -> Iterator[str]:
@@ -216,7 +246,7 @@ def _all_keys(kind: type, prefix: str = "") -> Iterator[str]:
         yield from _all_keys(hint, f"{prefix}{name}.") if is_dataclass(hint) else [prefix + name]  # type: ignore[arg-type]
 
 
-def _check_keys(tree: Any, kind: type, prefix: str, place: str) -> None:
+def check_keys(tree: Any, kind: type, prefix: str, place: str) -> None:
     known = _fields(kind)
     if not isinstance(tree, dict):
         raise OffbeatError(f"{place}: {prefix[:-1]} is {tree!r}. Give a mapping; its keys are {', '.join(known)}.")
@@ -224,7 +254,7 @@ def _check_keys(tree: Any, kind: type, prefix: str, place: str) -> None:
         if name not in known:
             raise OffbeatError(f"{place}: unknown key {prefix}{name}. {_remedy(str(name), prefix, list(known))}")
         if is_dataclass(known[name]):
-            _check_keys(value, known[name], f"{prefix}{name}.", place)
+            check_keys(value, known[name], f"{prefix}{name}.", place)
 
 
 def _remedy(name: str, prefix: str, known: list[str]) -> str:
@@ -272,16 +302,19 @@ def _escaped(value: Any) -> Any:
 def _absolute(tree: Tree, base: Path) -> Tree:
     """What is malformed is left as it is, for the checks to report."""
 
-    def change(section: str, key: str, convert: Any) -> None:
-        if (value := tree.get(section, {}).get(key)) is not None:
-            tree[section][key] = convert(value, base)
+    def change(section: str, key: str, convert: Any, within: Tree = tree) -> None:
+        if isinstance(within.get(section), dict) and (value := within[section].get(key)) is not None:
+            within[section][key] = convert(value, base)
 
-    change("model", "name", _model_path)
+    for own in (tree, tree.get("foreign", {}), *_policies(tree)):
+        change("model", "name", _model_path, own)
+        change("teacher", "name", _model_path, own)
+        change("algorithm", "advantage", absolute_code, own)
+        change("algorithm", "objective", absolute_code, own)
     change("data", "train", absolute)
     change("eval", "sets", _eval_paths)
     change("run", "from", lambda path, base: os.path.abspath(base / os.path.expanduser(str(path))))
-    for section, key in ("run", "loop"), ("algorithm", "advantage"), ("algorithm", "objective"):
-        change(section, key, absolute_code)
+    change("run", "loop", absolute_code)
     if "env" in tree:
         tree["env"] = absolute_env(tree["env"], base)
     tree["reward"] = absolute_reward(tree.get("reward"), base)

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actors.specs import RunPaths
+from experience.records import POLICY
 from orchestrator.errors import OffbeatError
-from orchestrator.terminal import Terminal
+from orchestrator.terminal import Terminal, label
 
 if TYPE_CHECKING:
     from actors.shell import Pulse
@@ -40,12 +41,16 @@ class Recorder:
     def __init__(self, paths: RunPaths | None, terminal: Terminal) -> None:
         self._paths, self._terminal = paths, terminal
         self._stretches: dict[str, list[dict[str, Any]]] = {}  # by actor, since the last write
-        self._busy: Counter[str] = Counter()  # seconds by role, since the last step
+        self._busy: Counter[str] = Counter()  # seconds by role
         self._seen: Counter[str] = Counter()
-        for path in (paths.metrics, paths.events, paths.timeline) if paths else ():
-            _trim(path)
+        self._asked: dict[str, tuple[Counter[str], Counter[str]]] = {}  # those two at each policy's last step
+        if paths:
+            for path in (paths.metrics, paths.events, paths.timeline, *paths.policies.glob("*/metrics.jsonl")):
+                _trim(path)
 
-    def event(self, kind: str, message: str | None = None, **fields: Any) -> None:
+    def event(self, kind: str, message: str | None = None, policy: str = POLICY, **fields: Any) -> None:
+        if policy != POLICY:
+            message, fields = message and label(policy) + message, {"policy": policy, **fields}
         if message:
             self._terminal.say(message)
         if self._paths:
@@ -68,15 +73,16 @@ class Recorder:
             else:
                 stretches.append({"actor": actor, "role": role, "activity": each.activity, "start": start, "end": end})
 
-    def idle_shares(self) -> dict[str, float]:
-        """By role, since the last call. A step that was shorter than a pulse has none."""
-        shares = {f"idle/{role}": max(1 - self._busy[role] / seen, 0.0) for role, seen in self._seen.items() if seen}
-        self._busy, self._seen = Counter(), Counter()
-        return shares
+    def idle_shares(self, policy: str) -> dict[str, float]:
+        """By role, since this policy's last call. A step that was shorter than a pulse has none."""
+        busy, seen = self._asked.get(policy, (Counter[str](), Counter[str]()))
+        busy, seen = self._busy - busy, self._seen - seen
+        self._asked[policy] = self._busy.copy(), self._seen.copy()
+        return {f"idle/{role}": max(1 - busy[role] / seconds, 0.0) for role, seconds in seen.items()}
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def step(self, metrics: dict[str, float], policy: str) -> None:
         assert self._paths is not None
-        _append(self._paths.metrics, [metrics])
+        _append(self._paths.of(policy).metrics, [metrics])
         self.write_timeline()
 
     def write_timeline(self) -> None:

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from actors.specs import RunPaths
 from envs.rewards.user import UserReward
 from experience.files import write_once
+from experience.records import POLICY
 from orchestrator.errors import OffbeatError
 from orchestrator.recipe import load_recipe, to_yaml
 from orchestrator.schema import Recipe
@@ -43,9 +44,16 @@ _RAY_COPY = "/runtime_resources/working_dir_files/"
 
 class RunFolder(RunPaths):
     @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> RunFolder:
+        """A run's folder, or that of one of its policies."""
+        root = Path(path).expanduser().absolute()
+        outer = root.resolve().parent
+        return cls(root, outer.parent if outer.name == "policies" and (outer.parent / "run.json").exists() else None)
+
+    @classmethod
     def open(cls, path: str | os.PathLike[str]) -> RunFolder:
         """An existing run, to read."""
-        folder = cls(Path(path).expanduser().absolute())
+        folder = cls.at(path)
         if folder.read_identity() is None:
             raise OffbeatError(f"{path} is not a run folder: it has no run.json. Give the run.dir of a run.")
         return folder
@@ -65,6 +73,11 @@ class RunFolder(RunPaths):
             raise OffbeatError(
                 f"{self.identity} is damaged, or not Offbeat's. Restore it, or set another run.dir."
             ) from None
+
+    def trained(self) -> dict[str, RunFolder]:
+        """The folder of each trained policy, by name. A run with no `policies` is its own."""
+        policies = (self.read_identity() or {}).get("policies", {})
+        return {name: self.of(name) for name, own in policies.items() if not own["frozen"]} or {POLICY: self}
 
     def read_recipe(self) -> Recipe:
         if not self.recipe.exists():
@@ -95,7 +108,7 @@ class RunFolder(RunPaths):
 
     @property
     def has_steps(self) -> bool:
-        return any(self.experience.glob("step-*"))
+        return any(self.experience.glob("step-*")) or any(self.policies.glob("*/experience/step-*"))
 
     def check_usable(self) -> None:
         """Before anything is loaded."""
@@ -157,20 +170,27 @@ class RunFolder(RunPaths):
         for name, record in _eval_records(prepared).items():
             if not (self._has_scores(name) and (self.eval / name / _SET).exists()):
                 write_once(self.eval / name / _SET, json.dumps(record).encode() + b"\n", replace=True)
-        text = to_yaml(prepared.recipe).encode()
+        run_id = str((self.read_identity() or {})["id"])
+        for lane, policy in enumerate(prepared.trained if prepared.policies else ()):
+            if not (own := self.of(policy.name)).identity.exists():
+                own.write_identity(policy, id=run_id, policy={"name": policy.name, "lane": lane, "roles": policy.plays})
+            own._write_recipe(policy.recipe)
+        self._write_recipe(prepared.recipe)
+        return run_id
+
+    def _write_recipe(self, recipe: Recipe) -> None:
+        text = to_yaml(recipe).encode()
         if not self.recipe.exists() or self.recipe.read_bytes() != text:
             write_once(self.recipe, text, replace=True)
-        return str((self.read_identity() or {})["id"])
 
-    def write_identity(self, prepared: Prepared, forked_from: dict[str, Any] | None = None) -> None:
-        model = prepared.model
+    def write_identity(self, prepared: Prepared, **fields: Any) -> None:
         identity = {
             "format_version": FORMAT_VERSION,
             "id": uuid.uuid4().hex,
             "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             "offbeat": installed_version("offbeat"),
-            "forked_from": forked_from,
-            "model": {"name": model.config.name, "revision": model.config.revision, "fingerprint": model.fingerprint},
+            "forked_from": None,
+            **_models(prepared),
             "sources": [
                 {
                     "name": dataset.name,
@@ -182,7 +202,10 @@ class RunFolder(RunPaths):
                 for dataset, source in zip(prepared.datasets, prepared.order.sources, strict=True)
             ],
             "fixed": _fixed(prepared),
+            **fields,
         }
+        if prepared.policies:
+            identity["policies"] = {each.name: {"frozen": each.frozen, **_models(each)} for each in prepared.policies}
         write_once(self.identity, json.dumps(identity, indent=1).encode() + b"\n")
 
     def finished_at(self, prepared: Prepared) -> int | None:
@@ -216,6 +239,8 @@ class RunFolder(RunPaths):
     def _differences(self, prepared: Prepared) -> list[str]:
         was, now = (self.read_identity() or {}).get("fixed", {}), json.loads(json.dumps(_fixed(prepared)))
         changed = [key for key in {**was, **now} if was.get(key) != now.get(key)]
+        if "policies" in changed:
+            return ["the list of policies"]
         # Rows, prompts and rewards are listed by source, so other data would name them all again.
         return ["data.train"] if "data.train" in changed and "model" not in changed else changed
 
@@ -260,6 +285,24 @@ def _eval_records(prepared: Prepared) -> dict[str, dict[str, Any]]:
     }
 
 
+def _models(prepared: Prepared) -> dict[str, Any]:
+    return {
+        key: {"name": model.config.name, "revision": model.config.revision, "fingerprint": model.fingerprint}
+        for key, model in (("model", prepared.model), ("teacher", prepared.teacher), ("foreign", prepared.foreign))
+        if model
+    }
+
+
+def _fixed_of_policy(prepared: Prepared) -> dict[str, Any]:
+    recipe = prepared.recipe
+    return {
+        **{key: model["fingerprint"] for key, model in _models(prepared).items()},
+        "model.lora": asdict(recipe.model.lora) if recipe.model.lora.rank else None,
+        "weight_sync.dtype": recipe.weight_sync.dtype,
+        "learner.optimizer": recipe.learner.optimizer,
+    }
+
+
 def _fixed(prepared: Prepared) -> dict[str, Any]:
     """Keys are what a message calls each thing. Evaluation sets may come and go."""
     recipe, task = prepared.recipe, prepared.task
@@ -269,11 +312,17 @@ def _fixed(prepared: Prepared) -> dict[str, Any]:
         for source, terms in training.terms.items()
     }
     usable = [_rows_digest(source.prompt_ids) for source in prepared.order.sources]
+    policies = {
+        f"policies.{each.name}.{key}": value
+        for each in prepared.policies
+        for key, value in {**_fixed_of_policy(each), "roles": each.plays, "frozen": each.frozen}.items()
+    }
     return {
-        "model": prepared.model.fingerprint,
-        "model.lora": asdict(recipe.model.lora) if recipe.model.lora.rank else None,
-        "weight_sync.dtype": recipe.weight_sync.dtype,
-        "learner.optimizer": recipe.learner.optimizer,
+        **(
+            {"policies": [each.name for each in prepared.policies], **policies}
+            if policies
+            else _fixed_of_policy(prepared)
+        ),
         "run.seed": recipe.run.seed,
         "data.shuffle": recipe.data.shuffle,
         # A source that has had its epochs drops out of a mixture, so they decide which prompt a group's id names.

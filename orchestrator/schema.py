@@ -41,6 +41,16 @@ class RolloutSection(Placement, RolloutConfig):
 @dataclass
 class LearnerSection(Placement, LearnerConfig):
     cpus: float = 1.0
+    stream: bool = True  # false: start only when the step has all its groups
+    take_turns: bool = False  # the learners of all policies share one set of devices
+
+
+@dataclass
+class ForeignSection(Placement):
+    """Rollout workers that run another, frozen model."""
+
+    model: ModelConfig | None = None
+    cpus: float = 1.0
 
 
 @dataclass
@@ -113,6 +123,9 @@ class Recipe:
     run: RunSection = field(default_factory=RunSection)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     monitor: MonitorSection = field(default_factory=MonitorSection)
+    policies: dict[str, Any] = field(default_factory=dict)
+    teacher: ModelConfig | None = None
+    foreign: ForeignSection = field(default_factory=ForeignSection)
 
     def validate(self) -> None:
         own = (self.model, self.data, self.env, self.rollout, self.learner, self.store, self.weight_sync, self.cluster)
@@ -120,7 +133,7 @@ class Recipe:
             section.validate()
         GroupConfig.validate(self.algorithm)
         LossConfig.validate(self.algorithm)
-        for role in ("env", "rollout", "learner", "store"):
+        for role in ("env", "rollout", "learner", "store", "foreign"):
             getattr(self, role).validate_placement(role)
         self.eval.validate_sampling("eval")
         _at_least("eval.every", self.eval.every, 0)
@@ -132,9 +145,23 @@ class Recipe:
             raise OffbeatError(
                 "algorithm.updates_per_step is above groups_per_step, and an update needs a group. Lower it."
             )
+        self._validate_other_models()
         for name in self.eval.sets:
             if not re.fullmatch(r"\w[\w.-]{0,99}", name):
                 raise OffbeatError(f"eval.sets: {name!r} will name a folder. Use letters, digits, `_`, `-` and `.`.")
+
+    def _validate_other_models(self) -> None:
+        for key, model in ("teacher", self.teacher), ("foreign.model", self.foreign.model):
+            if model and (not model.name.strip() or model.lora.rank):
+                raise OffbeatError(f"{key} is frozen. Give it a name and no lora; `offbeat export --merge` makes one.")
+        if self.foreign.model and self.teacher:
+            raise OffbeatError("teacher scores the student's own tokens, and foreign's are another's. Remove one.")
+        if self.foreign.model and self.algorithm.correction != "ftis":
+            raise OffbeatError(
+                f"algorithm.correction is {self.algorithm.correction}, and foreign samplers need ftis. Remove the key."
+            )
+        if not self.foreign.model and self.foreign != ForeignSection():
+            raise OffbeatError("foreign has settings, but no model to run. Set foreign.model.name.")
 
 
 def part(kind: type[T], section: Any) -> T:

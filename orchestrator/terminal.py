@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from experience.records import POLICY
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -17,17 +19,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def label(policy: str) -> str:
+    """What begins a line about one of several policies."""
+    return "" if policy == POLICY else f"{policy}: "
+
+
 class Terminal:
     def __init__(self, stderr: bool = False) -> None:
         self._console = Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._progress: Progress | None = None
-        self._steps = 0
+        self._steps: dict[str, int] = {}
 
     def say(self, text: str) -> None:
         self._console.print(printable(text))
 
     @contextlib.contextmanager
-    def progress(self, done: int, steps: int) -> Iterator[None]:
+    def progress(self, done: dict[str, int], steps: dict[str, int]) -> Iterator[None]:
+        """Both by policy."""
         self._steps = steps
         if not self._console.is_terminal:
             yield
@@ -35,13 +43,14 @@ class Terminal:
         figures = TextColumn("{task.description}", markup=False)
         columns = MofNCompleteColumn(), BarColumn(bar_width=None), TimeElapsedColumn(), figures
         with Progress(*columns, console=self._console, refresh_per_second=2) as self._progress:
-            self._progress.add_task("starting", total=steps, completed=done)
+            for policy in steps:
+                self._progress.add_task(f"{label(policy)}starting", total=steps[policy], completed=done[policy])
             try:
                 yield
             finally:
                 self._progress = None
 
-    def step(self, metrics: dict[str, float]) -> None:
+    def step(self, metrics: dict[str, float], policy: str = POLICY) -> None:
         figures = [f"reward {metrics['reward']:.2f}", f"lag {metrics.get('lag/mean', 0):.1f}"]
         if "tokens_per_second" in metrics:
             figures.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
@@ -49,9 +58,11 @@ class Terminal:
             figures.append(f"sync {_size(metrics['sync/bytes'])}")
         done = int(metrics["step"]) + 1
         if self._progress:
-            self._progress.update(self._progress.task_ids[0], completed=done, description="  ".join(figures))
+            task = self._progress.task_ids[list(self._steps).index(policy)]
+            self._progress.update(task, completed=done, description=label(policy) + "  ".join(figures))
         else:
-            self.say(f"step {done}/{self._steps}  {'  '.join(figures)}  {metrics.get('time/step', 0):.1f} s")
+            figures.append(f"{metrics.get('time/step', 0):.1f} s")
+            self.say(f"{label(policy)}step {done}/{self._steps[policy]}  {'  '.join(figures)}")
 
 
 def _size(count: float) -> str:

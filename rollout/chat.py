@@ -62,9 +62,8 @@ class Chat:
         limits = (positions, *(chosen if any(chosen) else [_short_rope(inner or outer)]), NO_LIMIT)
         self.context_limit: int = min(limit for limit in limits if isinstance(limit, int) and limit > 0)
 
+        self.embeddings: int = (inner or outer).get("vocab_size") or NO_LIMIT
         self._stop_strings = tuple(config.stop)
-        # A token holds at least a byte. One more, because some decoders drop the first token's leading space.
-        self._stop_window = max((len(stop.encode()) for stop in self._stop_strings), default=0) + 1
 
     def render(self, prompt: str | list[Message], tools: Tools = None) -> list[int]:
         """The context from which the first reply to `prompt` is sampled."""
@@ -82,20 +81,21 @@ class Chat:
         """Special tokens are kept: many models mark thinking and tool calls with them."""
         return self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def until_stop(self, turn: list[int], new: list[int]) -> int | None:
+    def until_stop(self, turn: list[int], new: list[int], also: Sequence[str] = ()) -> int | None:
         """How many of the `new` tokens of a turn it takes to end it by a stop id or string; None if it goes on."""
         count = next((index + 1 for index, token in enumerate(new) if token in self.stop_ids), None)
-        if self._stop_strings:
-            recent, new = turn[-self._stop_window :], new[:count]
-            if self._holds_stop_string(recent + new):
-                return next(n for n in range(len(new) + 1) if self._holds_stop_string(recent + new[:n]))
+        if stops := (*self._stop_strings, *also):
+            # A token holds at least a byte. One more, because some decoders drop the first token's leading space.
+            recent, new = turn[-max(len(stop.encode(errors="replace")) for stop in stops) - 1 :], new[:count]
+            if self._holds(recent + new, stops):
+                return next(n for n in range(len(new) + 1) if self._holds(recent + new[:n], stops))
         return count
 
-    def reply(self, context: Sequence[int], turn: Sequence[int], finish_reason: str) -> Reply:
+    def reply(self, context: Sequence[int], turn: Sequence[int], finish_reason: str, role: str = "") -> Reply:
         """The tokens of a `turn`, sampled after `context`, as text."""
         text = self.decode(turn[:-1] if turn and turn[-1] in self.stop_ids else turn)
         opened = self.decode(context[-LEAD_IN:]).rstrip().endswith(tuple(opener for opener, _ in MARKERS))
-        return Reply(text, *split_thinking(text, opened), finish_reason)
+        return Reply(text, *split_thinking(text, opened), finish_reason, role, len(context), len(turn))
 
     def extension(
         self, messages: list[Message], observation: list[Message], last_token: int, tools: Tools = None
@@ -118,9 +118,9 @@ class Chat:
                 return ids[end + 1 :]
         return ids
 
-    def _holds_stop_string(self, ids: list[int]) -> bool:
+    def _holds(self, ids: list[int], stops: Sequence[str]) -> bool:
         text = self.decode(ids)
-        return any(stop in text for stop in self._stop_strings)
+        return any(stop in text for stop in stops)
 
     def _render(self, prompts: list[str | list[Message]], tools: Tools) -> list[list[int]]:
         texts = [self._text(prompt, tools) for prompt in prompts]

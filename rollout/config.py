@@ -20,6 +20,7 @@ class RolloutConfig:
     stop: list[str] = field(default_factory=list)  # strings that end a turn, besides the model's stop ids
     concurrency: int = 64  # sequences that one worker samples at once
     keep_cache: bool = False  # on a weight update, keep the cache of running sequences
+    partial: bool = True  # false: a worker finishes its episodes before it takes a new version
     tensor_parallel: int = 1
     engine_options: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
     report_interval: float = 0.5  # seconds between reports of unfinished sequences

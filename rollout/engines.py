@@ -27,7 +27,10 @@ def choose_engine(config: RolloutConfig, gpus: float) -> tuple[str, str]:
             "Run `pip install 'offbeat[vllm]'`, or set rollout.engine=embedded."
         )
     if name == "embedded":
-        for key, used in ("tensor_parallel", config.tensor_parallel > 1), ("engine_options", config.engine_options):
+        if not isinstance(config.engine_options.get("enable_prefix_caching", True), bool):
+            raise RolloutError("rollout.engine_options.enable_prefix_caching: give true or false.")
+        options = config.engine_options.keys() - {"enable_prefix_caching"}
+        for key, used in ("tensor_parallel", config.tensor_parallel > 1), ("engine_options", options):
             if used:
                 raise RolloutError(
                     f"rollout.{key} needs vLLM, but the engine is the embedded one ({why}). "

@@ -18,15 +18,15 @@ from typing import Any, Protocol, TypeVar
 from envs.config import EnvConfig
 from envs.protocol import Attempt, Environments, Feedback, Message, Opening, Reply, Row, Score, SessionLost
 from experience.messages import Assignment, Progress
-from experience.records import Outcome, Turn
+from experience.records import Outcome
 from rollout.chat import Chat, TemplateError, Tools, as_messages
 from rollout.config import RolloutError
 from rollout.engine import Chunk, Request
+from rollout.outcome import conclude
 from rollout.transcript import Transcript
 
 MAX_RESTARTS = 3  # an episode that loses its environment more often than this probably kills it
 OPENING_GRACE = 0.2  # seconds that members wait for each other's environments, to have their prompt prefilled once
-PROMPT_CHARACTERS = 2000  # of the prompt, in an outcome's info
 
 Answer = TypeVar("Answer", Opening, Feedback, Score)
 
@@ -34,14 +34,16 @@ Answer = TypeVar("Answer", Opening, Feedback, Score)
 class Host(Protocol):
     """What an episode needs of its worker."""
 
-    chat: Chat
+    name: str
+    chats: dict[str, Chat]  # by role, the one that opens first
     env: EnvConfig
     seed: int
     environments: Environments
 
-    def generate(self, request: Request) -> AsyncGenerator[Chunk, None]: ...
+    def generate(self, role: str, request: Request) -> AsyncGenerator[Chunk, None]: ...
 
-    def report_soon(self) -> None: ...
+    def engine_freed(self) -> None:
+        """An episode has begun to wait, so there may be room for another."""
 
     async def reported(self) -> None:
         """Returns once the store holds everything that was in a transcript at the call."""
@@ -56,17 +58,16 @@ class _Unscored(Exception):
 class Question:
     """What the members of one assignment share."""
 
-    def __init__(self, assignment: Assignment, chat: Chat) -> None:
+    def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.row = Row.from_json(assignment.row)
-        self._chat = chat
         self._rendered: tuple[Any, list[int]] = (None, [])
         self._unopened = sum(not progress.spans for progress in assignment.episodes)
         self._opened = asyncio.Event()
 
-    def render(self, prompt: str | list[Message], tools: Tools) -> list[int]:
-        if self._rendered[0] != (prompt, tools):
-            self._rendered = ((prompt, tools), self._chat.render(prompt, tools))
+    def render(self, chat: Chat, prompt: str | list[Message], tools: Tools) -> list[int]:
+        if self._rendered[0] != (chat, prompt, tools):
+            self._rendered = ((chat, prompt, tools), chat.render(prompt, tools))
         return self._rendered[1]
 
     async def all_opened(self) -> None:
@@ -74,7 +75,7 @@ class Question:
         asyncio.get_running_loop().call_later(OPENING_GRACE if self._unopened > 0 else 0, self._opened.set)
         await self._opened.wait()
 
-    def seed(self, *parts: int) -> int:
+    def seed(self, *parts: int | str) -> int:
         """63 bits that depend on the prompt and `parts`, and on no worker, group id or clock."""
         prompt = self.assignment.prompt
         key = json.dumps([prompt.source, int(prompt.epoch), int(prompt.prompt_id), *parts])
@@ -85,13 +86,15 @@ class EpisodeLoop:
     def __init__(self, host: Host, question: Question, progress: Progress) -> None:
         self.transcript = Transcript(progress)
         self.waiting = False  # for an environment or a reward
-        self._host, self._chat, self._question = host, host.chat, question
+        self._host, self._question = host, question
         self._reset: asyncio.Future[Opening] | None = None
         self._completion = ""
+        self._began = 0.0
+        self._timings: list[tuple[float, float, float, int]] = []  # of each request: asked, first, last token, tokens
 
     async def run(self) -> None:
         """Play to the end, and leave the outcome in the transcript."""
-        transcript = self.transcript
+        transcript, self._began = self.transcript, time.time()
         while transcript.outcome is None:
             try:
                 transcript.outcome = await self._play()
@@ -136,6 +139,7 @@ class EpisodeLoop:
 
     async def _open(self) -> None:
         host, question, state = self._host, self._question, self.transcript.state
+        state.role = next(iter(host.chats))
         if host.env.multi_turn:
             seed = question.seed(host.seed) % 2**31  # any library takes this as a seed
             source = question.assignment.prompt.source
@@ -144,7 +148,11 @@ class EpisodeLoop:
             opening = await self._ask("the environment's reset", asyncio.shield(self._reset))
             await question.all_opened()
             state.session, state.messages, state.tools = opening.session, opening.messages, opening.tools
-        tokens = question.render(question.row.prompt if state.messages is None else state.messages, state.tools)
+            self._check_roles(opening.cue.role)
+            state.role = opening.cue.role or state.role
+            state.max_tokens, state.stop = opening.cue.max_tokens, list(opening.cue.stop)
+        prompt = question.row.prompt if state.messages is None else state.messages
+        tokens = question.render(self._chat, prompt, state.tools)
         if not 0 < len(tokens) < self._chat.context_limit:
             raise _Unscored(
                 "error",
@@ -152,68 +160,99 @@ class EpisodeLoop:
                 "Change the prompt or rollout.max_total_tokens.",
             )
         self.transcript.begin_segment(tokens)
-        if host.env.multi_turn:
+        if host.env.multi_turn or state.role:
             self.transcript.save_state()
 
     async def _sample(self) -> Reply:
         """Finish the open turn, which may be untouched, begun or already whole."""
         chat, transcript, assignment = self._chat, self.transcript, self._question.assignment
-        turn = transcript.open_turn
+        state, turn = transcript.state, transcript.open_turn
         start = len(transcript.context) - len(turn)
-        budget = min(assignment.sampling.max_new_tokens, chat.context_limit - start) - len(turn)
-        finish_reason = "stop" if chat.until_stop([], turn) is not None else "length" if budget <= 0 else None
+        most = assignment.sampling.max_new_tokens
+        budget = min(most, state.max_tokens or most, chat.context_limit - start) - len(turn)
+        finish_reason = (
+            "stop" if chat.until_stop([], turn, state.stop) is not None else "length" if budget <= 0 else None
+        )
         if finish_reason is None:
-            self._set_waiting(False)
-            seed = self._question.seed(self._host.seed, transcript.member, len(transcript.sampled))
+            self.waiting = False
+            speaker = [state.role] if state.role else []  # two roles of one policy must not draw alike
+            seed = self._question.seed(self._host.seed, transcript.member, len(transcript.sampled), *speaker)
             sampling = replace(assignment.sampling, max_new_tokens=budget)
             request = Request(list(transcript.context), sampling, chat.stop_ids, seed, assignment.deadline)
-            async with aclosing(self._host.generate(request)) as chunks:
+            asked, first, had = self._now(), None, len(turn)
+            async with aclosing(self._host.generate(state.role, request)) as chunks:
                 async for chunk in chunks:
-                    count = chat.until_stop(turn, chunk.tokens)
+                    first = self._now() if first is None else first
+                    if max(chunk.tokens, default=0) >= chat.embeddings:
+                        raise _Unscored("error", "the foreign model drew a padding id that the policy does not have")
+                    count = chat.until_stop(turn, chunk.tokens, state.stop)
                     turn += chunk.tokens[:count]
                     transcript.append(chunk.tokens[:count], chunk.logprobs[:count], chunk.version)
                     if finish_reason := chunk.finish_reason if count is None else "stop":
                         break
                 else:
                     raise RolloutError("The engine ended a request with no finish reason. See its log above.")
-        return chat.reply(transcript.context[:start], turn, finish_reason)
+            self._timings.append((asked, first or asked, self._now(), len(turn) - had))
+        return chat.reply(transcript.context[:start], turn, finish_reason, state.role)
 
     async def _step(self, reply: Reply, messages: list[Message]) -> str | None:
         """Show the environment the reply that ends `messages`. Gives the finish reason, or opens the next turn."""
-        host, chat, transcript, state = self._host, self._chat, self.transcript, self.transcript.state
+        host, transcript, state = self._host, self.transcript, self.transcript.state
         assert state.session is not None
-        self._set_waiting(True)
+        self._wait()
         await host.reported()  # whoever takes over must ask for this very step, with this very reply
         feedback = await self._ask(
             "the environment's step", host.environments.step(state.session, len(state.turns), reply)
         )
+        self._check_roles(feedback.cue.role, *feedback.rewards)
         # An episode that ends here never saves this, so a worker that takes it over repeats the step and ends alike.
-        state.turns.append((len(transcript.open_turn), feedback.reward))
+        state.close_turn(len(transcript.open_turn), feedback.reward, feedback.rewards)
         if feedback.done:
             return reply.finish_reason
         if len(state.turns) >= host.env.max_turns:
-            return "max_turns"
+            return await self._cut_short("max_turns")
 
-        if feedback.context is None:
-            extension = chat.extension(messages, feedback.messages, transcript.context[-1], state.tools)
-            messages = [*messages, *feedback.messages]
+        role = feedback.cue.role or state.role
+        spoken = {"messages": messages, "tools": state.tools, "finish_reason": reply.finish_reason}
+        resting = {**state.resting, state.role: spoken}
+        own, chat, extension = resting.pop(role, None), host.chats[role], None
+        tools = own["tools"] if own and feedback.tools is None else feedback.tools
+        if own is None or feedback.context is not None:
+            messages = feedback.context or feedback.messages or as_messages(self._question.row.prompt)
         else:
-            extension, messages = None, feedback.context
-        context = chat.render(messages, state.tools) if extension is None else transcript.context + extension
+            messages = [*own["messages"], *feedback.messages]
+            if (tools or None) == (own["tools"] or None):
+                extension = chat.extension(own["messages"], feedback.messages, transcript.context_of(role)[-1], tools)
+        context = chat.render(messages, tools) if extension is None else transcript.context_of(role) + extension
         if len(context) >= chat.context_limit:
-            return "length"
+            return await self._cut_short("length")
+        state.role, state.messages, state.tools, state.resting = role, messages, tools, resting
+        state.max_tokens, state.stop = feedback.cue.max_tokens, list(feedback.cue.stop)
         if extension is None:
             transcript.begin_segment(context)
         else:
             transcript.append_unsampled(extension)
-        state.messages = messages
         transcript.save_state()
         return None
+
+    async def _cut_short(self, limit: str) -> str:
+        """An agent is still waiting for a reply, and holds its reward."""
+        state = self.transcript.state
+        if self._host.env.is_agent and state.session:
+            feedback = await self._ask("the agent's end", self._host.environments.cut_short(state.session, limit))
+            self._check_roles(*feedback.rewards)
+            state.pay(feedback.reward, feedback.rewards)
+        return limit
+
+    def _check_roles(self, *roles: str) -> None:
+        if unknown := [role for role in roles if role and role not in self._host.chats]:
+            known = ", ".join(self._host.chats) or "none, since the recipe has no `policies`"
+            raise _Unscored("error", f"the environment names the role {unknown[0]!r}. The roles are: {known}.")
 
     async def _ask(self, whom: str, call: Awaitable[Answer]) -> Answer:
         """Only these waits count against `env.timeout`: a busy engine is not the episode's fault."""
         state, timeout = self.transcript.state, self._host.env.timeout
-        self._set_waiting(True)
+        self._wait()
         began = time.monotonic()
         try:
             async with asyncio.timeout(timeout - state.waited):
@@ -225,37 +264,27 @@ class EpisodeLoop:
             raise _Unscored("error", answer.error)
         return answer
 
-    def _set_waiting(self, waiting: bool) -> None:
-        if waiting != self.waiting:
-            self.waiting = waiting
-            self._host.report_soon()
+    def _wait(self) -> None:
+        if not self.waiting:
+            self.waiting = True
+            self._host.engine_freed()
+
+    @property
+    def _chat(self) -> Chat:
+        return self._host.chats[self.transcript.state.role]
 
     @property
     def _messages(self) -> list[Message]:
         messages = self.transcript.state.messages
         return as_messages(self._question.row.prompt) if messages is None else messages
 
+    def _now(self) -> float:
+        return round(time.time() - self._began, 4)
+
     def _outcome(self, finish_reason: str, score: Score) -> Outcome:
-        state = self.transcript.state
-        turns = [Turn(tokens, reward) for tokens, reward in state.turns]
-        if open_turn := self.transcript.open_turn:
-            turns.append(Turn(len(open_turn)))
-        asked = next((message for message in reversed(self._messages) if message.get("role") == "user"), {})
-        info: dict[str, Any] = {"prompt": _text(asked)[:PROMPT_CHARACTERS], "completion": self._completion}
-        if state.restarts:
-            info["restarts"] = state.restarts
-        if score.reward is None or score.error is not None:
-            info["error"] = score.error or "the reward gave no number"
-            return Outcome(finish_reason, None, dict(score.rewards), turns, info)
-        earned = sum(turn.reward for turn in turns)
-        rewards = {**score.rewards, "env": earned} if self._host.env.multi_turn else dict(score.rewards)
-        if turns:
-            turns[-1] = Turn(turns[-1].tokens, turns[-1].reward + score.reward)
-        return Outcome(finish_reason, earned + score.reward, rewards, turns, info)
-
-
-def _text(message: Message) -> str:
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        return "".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
-    return str(content)
+        has_env = self._host.env.multi_turn
+        outcome = conclude(self.transcript, self._messages, self._completion, finish_reason, score, has_env)
+        timing = {"worker": self._host.name, "start": round(self._began, 4), "turns": self._timings, "end": self._now()}
+        for each in (outcome, *outcome.roles.values()):
+            each.info["timing"] = timing
+        return outcome

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
@@ -23,7 +24,7 @@ from rollout.engine import Chunk, Engine, Request
 from rollout.episode import EpisodeLoop, Question
 
 
-class Store(Versions, Protocol):
+class Store(Protocol):
     """The experience store, as one worker sees it."""
 
     async def poll(self) -> Orders:
@@ -32,26 +33,43 @@ class Store(Versions, Protocol):
     async def report(self, report: Report) -> None: ...
 
 
+@dataclass(frozen=True)
+class Served:
+    """A policy on this worker. Every worker has them all, so its time goes to whichever is asked."""
+
+    engine: Engine
+    chat: Chat
+    versions: Versions | None  # None for a frozen model
+    roles: Sequence[str] = ("",)
+
+
 class RolloutWorker:
     def __init__(
         self,
-        engine: Engine,
-        chat: Chat,
+        policies: Sequence[Served],
         config: RolloutConfig,
         env: EnvConfig,
         seed: int,
         store: Store,
         environments: Environments,
         activity: Callable[[str], AbstractContextManager[object]] = nullcontext,
+        name: str = "",
     ) -> None:
-        self.engine, self.chat, self.config, self.env, self.seed = engine, chat, config, env, seed
+        self.name, self.config, self.env, self.seed = name, config, env, seed
+        self.chats = {role: policy.chat for policy in policies for role in policy.roles}
+        self._engines = {role: policy.engine for policy in policies for role in policy.roles}
+        self._trained = [(policy.engine, policy.versions) for policy in policies if policy.versions is not None]
         self.store, self.environments, self._activity = store, environments, activity
         self.episodes: dict[tuple[int, int], EpisodeLoop] = {}  # by group and member, until the outcome is reported
         self.tokens_sampled = 0
         self._playing: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
-        self._head = engine.version
+        self._heads = self._versions
         self._behind = asyncio.Event()
+        self._returning: list[int] = []  # recalled groups, until the next report
+        self._may_begin = asyncio.Event()  # without partial rollouts, clear while the worker drains for an update
+        self._may_begin.set()
+        self._begun: set[asyncio.Task[object] | None] = set()
         self._news = asyncio.Event()
         self._next_report = asyncio.Event()  # set when the report that has not yet begun has arrived
         self._engine_calls = 0
@@ -63,7 +81,7 @@ class RolloutWorker:
             async with self._tasks:
                 self._spawn(self._watch_engine)
                 orders = await self.store.poll()
-                self._head = orders.head
+                self._heads = orders.heads
                 await self._catch_up()
                 self._spawn(self._send_reports)
                 self._spawn(self._follow_weights)
@@ -72,9 +90,9 @@ class RolloutWorker:
             first = failures.exceptions[0]
             raise first from first.__cause__
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
+    async def generate(self, role: str, request: Request) -> AsyncGenerator[Chunk, None]:
         with self._activity("generate"), self._engine_busy():
-            async with aclosing(self.engine.generate(request)) as chunks:
+            async with aclosing(self._engines[role].generate(request)) as chunks:
                 async for chunk in chunks:
                     if chunk.tokens:
                         self.tokens_sampled += len(chunk.tokens)
@@ -84,9 +102,17 @@ class RolloutWorker:
     def report_soon(self) -> None:
         self._news.set()
 
+    def engine_freed(self) -> None:
+        if len(self.episodes) >= self.config.concurrency:  # with fewer, the store knows that there is room
+            self.report_soon()
+
     async def reported(self) -> None:
         self.report_soon()
         await self._next_report.wait()
+
+    @property
+    def _versions(self) -> tuple[int, ...]:
+        return tuple(engine.version for engine, _ in self._trained)
 
     def _spawn(self, job: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
         async def run_job() -> None:
@@ -109,20 +135,37 @@ class RolloutWorker:
                 self._spawn(self.episodes.pop(key).release)
                 self.report_soon()
             for assignment in orders.assignments:
-                question = Question(assignment, self.chat)
+                question = Question(assignment)
                 for progress in assignment.episodes:
                     key = (progress.group_id, progress.member)
                     if key in self._playing:  # the store's account of an episode overrules ours
                         self._playing[key].cancel()
                     self.episodes[key] = EpisodeLoop(self, question, progress)
                     self._playing[key] = self._spawn(partial(self._play, self.episodes[key]))
-            if orders.head > self._head:
-                self._head = orders.head
+            for group_id in orders.recalled:
+                self._stop(group_id)
+            if orders.heads != self._heads:
+                self._heads = orders.heads
                 self._behind.set()
             orders = await self.store.poll()
 
+    def _stop(self, group_id: int) -> None:
+        """The next report has its last tokens. Its environments stay open for the worker that goes on with it."""
+        for key, episode in self.episodes.items():
+            if key[0] == group_id and episode.transcript.outcome is None:
+                self._playing[key].cancel()
+                if not episode.transcript.context:  # no report will name its environment
+                    self._spawn(episode.release)
+        self._returning.append(group_id)
+        self.report_soon()
+
     async def _play(self, episode: EpisodeLoop) -> None:
-        await episode.run()
+        await self._may_begin.wait()
+        self._begun.add(task := asyncio.current_task())
+        try:
+            await episode.run()
+        finally:
+            self._begun.discard(task)
         await self.reported()  # until then another worker may need the environment
         await episode.release()
 
@@ -130,12 +173,14 @@ class RolloutWorker:
         while True:
             self._news.clear()
             arrived, self._next_report = self._next_report, asyncio.Event()
-            report = Report(self.engine.version, waiting=sum(episode.waiting for episode in self.episodes.values()))
+            report, self._returning = Report(self._versions, returned=self._returning), []
             for key, episode in list(self.episodes.items()):
                 if progress := episode.transcript.drain():
                     report.progress.append(progress)
-                    if progress.outcome:
-                        del self.episodes[key], self._playing[key]
+                if episode.transcript.outcome or key[0] in report.returned:
+                    del self.episodes[key], self._playing[key]
+                else:
+                    report.waiting += episode.waiting
             due = asyncio.get_running_loop().time() + self.config.report_interval
             await self.store.report(report)
             arrived.set()
@@ -147,17 +192,25 @@ class RolloutWorker:
         while True:
             await self._behind.wait()
             self._behind.clear()
+            if not self.config.partial and self._trained:
+                self._may_begin.clear()
+                while begun := [task for task in self._begun if task]:
+                    await asyncio.wait(begun)
             await self._catch_up()
+            self._may_begin.set()
 
     async def _catch_up(self) -> None:
-        if self._head <= self.engine.version:
-            return
-        with self._activity("sync"):
-            patches = await fetch_patches(self.store, self.engine.weights, lambda: self._head)
-            with self._engine_busy():
-                await self.engine.update(self.engine.weights.version, patches)
-            self._engine_heard = time.monotonic()
-        self.report_soon()
+        for lane, (engine, versions) in enumerate(self._trained):
+            if self._heads[lane] > engine.version:
+                with self._activity("sync"):
+                    patches = await fetch_patches(versions, engine.weights, partial(self._head, lane))
+                    with self._engine_busy():
+                        await engine.update(engine.weights.version, patches)
+                    self._engine_heard = time.monotonic()
+                self.report_soon()
+
+    def _head(self, lane: int) -> int:
+        return self._heads[lane]
 
     @contextmanager
     def _engine_busy(self) -> Iterator[None]:

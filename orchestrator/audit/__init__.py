@@ -7,8 +7,9 @@ a time and walks the chain once. Damage to a file is a finding, never an error.
 from __future__ import annotations
 
 import os
-from pathlib import Path
+from dataclasses import replace
 
+from experience.records import POLICY
 from orchestrator.audit.episodes import Episodes
 from orchestrator.audit.findings import Audit, Check, Finding
 from orchestrator.audit.ledger import Accounts
@@ -29,8 +30,29 @@ def audit(run: str | os.PathLike[str], *, samples: int | None = 32, model: str |
     model, if it has moved."""
     if samples is not None and samples < 0:
         raise OffbeatError(f"samples is {samples}. Give a number of episodes, or 0 for all.")
+    folder = RunFolder.at(run)
+    try:
+        policies = folder.trained()
+    except (OffbeatError, OSError, AttributeError, KeyError, TypeError):  # the survey says what is wrong with run.json
+        policies = {POLICY: folder}
+    if POLICY in policies:
+        return _audit(folder, samples, model)
+    if model:
+        raise OffbeatError(f"--model is for one policy. Give its folder in {folder.policies}.")
+    states, findings = [], []
+    for name, own in policies.items():
+        if not own.identity.exists():
+            findings.append(Finding("files", False, f"{name}: {own.identity} is missing. Restore it from a copy"))
+            continue
+        result = _audit(own, samples, None)
+        states.append(f"{name}: {result.state}")
+        findings += [replace(finding, text=f"{name}: {finding.text}") for finding in result.findings]
+    return Audit(folder.root, "; ".join(states), sorted(findings, key=lambda finding: PROMISES.index(finding.promise)))
+
+
+def _audit(folder: RunFolder, samples: int | None, model: str | None) -> Audit:
     checks = {promise: Check(promise) for promise in PROMISES}
-    survey = Survey(RunFolder(Path(run).expanduser().absolute()), checks["files"], checks["weights"])
+    survey = Survey(folder, checks["files"], checks["weights"])
     source = survey.source_model(model)
     accounts = Accounts(survey, checks["ledger"], checks["prompts"])
     episodes = Episodes(checks["staleness"], checks["rows"])

@@ -31,7 +31,9 @@ class Audit:
         return all(finding.holds is not False for finding in self.findings)
 
     def __getitem__(self, promise: str) -> Finding:
-        return {finding.promise: finding for finding in self.findings}[promise]
+        """With several policies, the worst of their findings."""
+        best_first = sorted(self.findings, key=lambda finding: [True, None, False].index(finding.holds))
+        return {finding.promise: finding for finding in best_first}[promise]
 
     def __str__(self) -> str:
         lines = [f"{self.run}: {self.state}."]

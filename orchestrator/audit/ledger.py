@@ -18,7 +18,7 @@ from experience.records import DropReason, Prompt
 from orchestrator.audit.findings import Check, counted
 from orchestrator.audit.survey import InForce, LogFile, Row, Survey
 
-_OF_GROUP = ("step", "reason", "source", "epoch", "prompt_id", "floor", "temperature")
+_OF_GROUP = ("step", "reason", "source", "epoch", "prompt_id", "floor", "temperature", "policy")
 _REASONS = {reason.value for reason in DropReason}
 _FAR = 100_000  # ids beyond the number of groups; the order is not walked as far as a damaged id says
 
@@ -112,6 +112,8 @@ class Accounts:
         for row in rows:
             if row["status"] != ("dropped" if dropped else "unscored" if row["reward"] is None else "trained"):
                 return f"has member {row['member']} with status {row['status']} and reward {row['reward']}"
+        if not self._survey.admits(first["policy"]):
+            return f"is of the policy {first['policy']}, which has no place in this log"
         if dropped and first["reason"] not in _REASONS:
             return f"is dropped with no known reason ({first['reason']})"
         if not dropped and (first["reason"] is not None or file.step is None):
@@ -137,7 +139,7 @@ class Accounts:
             for config in self._configs
             for at in (floor, *(start for start in config.group_size_schedule if floor < start <= step + 1))
         }
-        if size in sizes:
+        if size in sizes or size <= max(sizes) * self._survey.roles:  # a role need not play in every episode
             return None
         return f"is not whole: it has {counted(size, 'episode')}, and group_size was {min(sizes)}"
 

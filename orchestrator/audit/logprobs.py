@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from experience.config import StoreError
 from experience.log import read_table
-from experience.records import NOT_SAMPLED
+from experience.records import FOREIGN, NOT_SAMPLED
 from experience.schema import list_values
 from orchestrator.audit.findings import Check, counted
 from orchestrator.audit.survey import LogFile, Row, Survey
@@ -46,6 +46,7 @@ class Sample:
     def __init__(self, survey: Survey, size: int | None) -> None:
         self.drawn: list[_Drawn] = []  # a heap
         self.pruned = 0  # episodes with tokens of versions that the chain no longer has
+        self.foreign = 0  # episodes that no version sampled
         self._size, self._kept = size, survey.kept
         self._random = random.Random(survey.identity["fixed"]["run.seed"] if survey.identity else 0)
         # The last step under keep_cache. A process that committed no step shows only in the events.
@@ -56,6 +57,9 @@ class Sample:
         if file.step is not None and file.in_force and file.in_force.keep_cache:
             self._cached_until = max(self._cached_until, file.step)
         for rows in episodes:
+            if rows[0]["policy"] == FOREIGN:
+                self.foreign += 1
+                continue
             first_only = rows[0]["floor"] <= self._cached_until
             spans = [
                 (int(version), row["index"])
@@ -133,6 +137,8 @@ class Recomputation:
         )
         if any(each.first_only for each in drawn):
             check.note("first spans only, where rollout.keep_cache was on")
+        if self._sample.foreign:
+            check.note(f"{counted(self._sample.foreign, 'episode')} of the foreign sampler were left out")
         if self._sample.pruned:
             check.note(
                 f"tokens of pruned or missing versions were left out, in {counted(self._sample.pruned, 'episode')}"

@@ -21,6 +21,7 @@ from experience.config import GroupConfig, StoreError
 from experience.journal import Admitted, Journal
 from experience.log import Log, read_table
 from experience.prompts import Source
+from experience.records import FOREIGN, POLICY
 from experience.schema import SCHEMA, list_values
 from learner.checkpoints import Checkpoints
 from orchestrator.audit.findings import Check, counted
@@ -32,7 +33,18 @@ from weight_sync.chain import Chain
 from weight_sync.config import ModelConfig, WeightsError
 
 PER_TOKEN = ("tokens", "loss_mask", "logprobs", "versions", "advantages")
-_REQUIRED = ("status", "source", "epoch", "prompt_id", "group_id", "member", "segment", "floor", "temperature")
+_REQUIRED = (
+    "status",
+    "source",
+    "epoch",
+    "prompt_id",
+    "group_id",
+    "member",
+    "segment",
+    "floor",
+    "temperature",
+    "policy",
+)
 _SCALARS = (*_REQUIRED, "step", "reason", "reward", "finish_reason", "turns")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError)  # what reading the wrong JSON raises
 _JOURNAL_TRIES = 3  # a snapshot deletes the files before it, perhaps while they are being read
@@ -69,6 +81,7 @@ class Survey:
         self.identity: dict[str, Any] | None = None
         self.sources: list[Source] = []
         self.forked_at: int | None = None
+        self.policy, self.lane, self.roles = POLICY, 0, 0  # no named role, where the recipe has no `policies`
         self.recipe: Recipe | None = None
         self.no_model = "run.json or recipe.yaml cannot be read"  # why `source_model` gave none
         self._read_identity()
@@ -97,6 +110,10 @@ class Survey:
     def state(self) -> str:
         fork = "" if self.forked_at is None else f", forked at version {self.forked_at}"
         return f"{counted(self.steps, 'step')}, {'finished' if self.exported == self.steps else 'not finished'}{fork}"
+
+    def admits(self, policy: str) -> bool:
+        """Whether rows of this policy belong in the log."""
+        return self.identity is None or policy == self.policy or (policy == FOREIGN and FOREIGN in self.identity)
 
     def source_model(self, override: str | None) -> ModelConfig | None:
         if self.identity is None or self.recipe is None:
@@ -171,6 +188,8 @@ class Survey:
                 for each in identity["sources"]
             ]
             self.forked_at = int(identity["forked_from"]["version"]) if identity["forked_from"] else None
+            if own := identity.get("policy"):
+                self.policy, self.lane, self.roles = str(own["name"]), int(own["lane"]), len(own["roles"])
             fixed, model = identity["fixed"], identity["model"]
             if not (
                 all(len(source.prompt_ids) and source.weight > 0 for source in self.sources)
@@ -211,7 +230,8 @@ class Survey:
                 events, damage = [], f"{self.folder.journal} cannot be read ({error})"
             if damage is None:
                 break
-        return [event for event in events if isinstance(event, Admitted)], damage
+        admitted = (event for event in events if isinstance(event, Admitted))
+        return [each for each in admitted if each.floors[self.lane : self.lane + 1] not in ((), (None,))], damage
 
     def _read_events(self) -> None:
         """Events are not durable, so they only ever excuse something, or choose a tolerance."""
@@ -226,7 +246,11 @@ class Survey:
             self.last_start = self.steps
 
     def events_of(self, kind: str) -> list[dict[str, Any]]:
-        return [event for event in self.events if event.get("event") == kind]
+        return [
+            event
+            for event in self.events
+            if event.get("event") == kind and event.get("policy", self.policy) == self.policy
+        ]
 
 
 def _in_force(table: pa.Table, step: int) -> InForce:

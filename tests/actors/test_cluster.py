@@ -15,7 +15,7 @@ import pytest
 from actors import model_copy
 from actors.cluster import connect, private_home
 from actors.config import ClusterError
-from orchestrator.preparation import model_source
+from orchestrator.models import model_source
 from tests.clusters import free_port
 from weight_sync.config import ModelConfig, WeightsError
 
@@ -82,7 +82,7 @@ class Elsewhere:
         self.source = replace(self.source, folder=unseen, config=ModelConfig(str(unseen)))
         self.model_bytes = SimpleNamespace(remote=self.read)
 
-    async def read(self, name, offset, count):
+    async def read(self, fingerprint, name, offset, count):
         piece = (self.folder / name).read_bytes()[offset : offset + count]
         self.sent += len(piece)
         return piece

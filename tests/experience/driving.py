@@ -3,6 +3,7 @@
 import numpy as np
 
 from experience.config import GroupConfig
+from experience.lane import Lane
 from experience.messages import Progress, Report, Sampling, Span
 from experience.prompts import PromptOrder, Source
 from experience.records import Episode, Group, Outcome, Prompt, Segment, Turn
@@ -15,10 +16,14 @@ def order(prompts=100, epochs=None, shuffle=False):
 
 def open_store(steps=100, prompts=100, epochs=None, workers=("w",), capacity=1000, resume=None, **config):
     config = {"group_size": 2, **config}
-    store = Store(GroupConfig(**config), order(prompts, epochs), Sampling(), steps, **(resume or {}))
+    resume = dict(resume or {})
+    lane = Lane(
+        GroupConfig(**config), steps, **{key: resume.pop(key) for key in {"step", "head", "settled"} & {*resume}}
+    )
+    store = Store([lane], order(prompts, epochs), Sampling(), **resume)
     for name in workers:
         store.join(name, capacity)
-        store.report(name, Report(store.head))
+        store.report(name, Report(store.heads))
     store.admitting = True
     store.dispatch()
     return store
@@ -33,14 +38,14 @@ def span(*versions, segment=0, token=7):
 
 def finish(store, assignment, worker="w", rewards=(0.0, 1.0), version=None):
     """Sample one more token for each of the assignment's episodes, and end them."""
-    version = store.crew.workers[worker].version if version is None else version
+    version = store.crew.workers[worker].versions[0] if version is None else version
     progress = []
     for episode in assignment.episodes:
         reward = rewards[episode.member % len(rewards)]
         outcome = Outcome("stop", reward, info={} if reward is not None else {"error": "reward.py, line 2: boom."})
         tokens = span(version) if episode.spans else span(-1, version)
         progress.append(Progress(assignment.group_id, episode.member, [tokens], outcome=outcome))
-    store.report(worker, Report(version, progress))
+    store.report(worker, Report((version,), progress))
 
 
 def close_step(store, step):
@@ -49,7 +54,7 @@ def close_step(store, step):
     store.committed(step, groups)
     store.announce(step + 1)
     for name in store.crew.workers:
-        store.report(name, Report(step + 1))
+        store.report(name, Report((step + 1,)))
     return groups
 
 

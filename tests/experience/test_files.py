@@ -65,10 +65,12 @@ def journalled(folder):
     store, journal = open_store(groups_per_step=2, max_staleness=0), Journal(folder)
     journal.write(store.changes(snapshot=True), snapshot=True)
     finish(store, store.orders("w").assignments[0])
-    store.report("w", Report(0, [Progress(1, 0, [span(-1, 0)], "a"), Progress(1, 1, [span(-1, 0, 0, token=3)], "b")]))
+    store.report(
+        "w", Report((0,), [Progress(1, 0, [span(-1, 0)], "a"), Progress(1, 1, [span(-1, 0, 0, token=3)], "b")])
+    )
     journal.write(store.changes(), snapshot=False)
     store.report(
-        "w", Report(0, [Progress(1, 0, [span(0), span(-1, segment=1)]), Progress(1, 1, [span(-1)], restarted=True)])
+        "w", Report((0,), [Progress(1, 0, [span(0), span(-1, segment=1)]), Progress(1, 1, [span(-1)], restarted=True)])
     )
     journal.write(store.changes(), snapshot=False)
     return store, journal

@@ -15,18 +15,18 @@ def test_every_way_in_which_a_group_ends_returns_its_seat():
     store = open_store(steps=20, workers=workers, groups_per_step=3, max_staleness=0, filter_equal=True)
     reasons = Counter()
     for step in range(20):
-        while store.ledger.step == step:
+        while store.lanes[0].ledger.step == step:
             work = [(name, each) for name in workers for each in store.orders(name).assignments]
-            assert work or store.can_take
+            assert work or store.can_take()
             for name, each in work:
                 number = each.group_id + 1
                 finish(store, each, name, (None,) if number % 7 == 0 else (1.0,) if number % 4 == 0 else (0.0, 1.0))
             store.take(step)
         reasons.update(group.dropped for group in close_step(store, step))
-    admitted = store.ledger.admitted
+    admitted = store.lanes[0].ledger.admitted
     unscored, filtered = admitted // 7, admitted // 4 - admitted // 28
     assert reasons == {None: 60, DropReason.UNSCORED: unscored, DropReason.FILTERED: filtered}
-    assert (store.ledger.outstanding, store.held_bytes, store.failure) == (0, 0, None)
+    assert (store.lanes[0].ledger.outstanding, store.held_bytes, store.failure) == (0, 0, None)
 
 
 def test_a_resumed_run_admits_no_more_than_the_bound_allows():
@@ -41,7 +41,7 @@ def test_a_resumed_run_admits_no_more_than_the_bound_allows():
 def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slow_trained):
     store = open_store(prompts=40, epochs=1, groups_per_step=2, max_staleness=1, on_deadline=on_deadline)
     clock, running, settled, step, cancelled = 0, {}, [], 0, []
-    while not store.exhausted:
+    while not store.exhausted():
         orders = store.orders("w")
         cancelled += orders.cancelled
         running |= {each.group_id: (each, clock + (15 if each.group_id % 5 == 4 else 1)) for each in orders.assignments}
@@ -50,7 +50,7 @@ def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slo
             if end == clock:
                 finish(store, running.pop(each.group_id)[0])
         store.take(step)
-        if store.ledger.step > step:
+        if store.lanes[0].ledger.step > step:
             settled += close_step(store, step)
             step += 1
     assert sorted(group.prompt.prompt_id for group in settled) == list(range(40))
@@ -63,7 +63,7 @@ def test_a_step_takes_only_what_it_needs():
     for each in store.orders("w").assignments[:11]:
         finish(store, each)
     taken = [group.group_id for step in (0, 1) for group in store.take(step)]
-    assert (len(set(taken)), store.ledger.ready) == (8, 3)
+    assert (len(set(taken)), store.lanes[0].ledger.ready) == (8, 3)
 
 
 def test_the_last_step_closes_short_when_the_epochs_run_out():
@@ -71,7 +71,7 @@ def test_the_last_step_closes_short_when_the_epochs_run_out():
     for each in store.orders("w").assignments:
         finish(store, each)
     assert [len(store.take(step)) for step in range(4)] == [4, 4, 2, 0]
-    assert store.exhausted
+    assert store.exhausted()
 
 
 def test_groups_are_spread_by_load_and_a_share_is_held_for_a_worker_that_is_updating():
@@ -84,16 +84,16 @@ def test_groups_are_spread_by_load_and_a_share_is_held_for_a_worker_that_is_upda
     store.take(0)
     store.committed(0, store.closing(0))
     store.announce(1)
-    store.report("a", Report(1))
+    store.report("a", Report((1,)))
     assert [len(store.orders(name).assignments) for name in "ab"] == [2, 0]
-    store.report("b", Report(1))
+    store.report("b", Report((1,)))
     assert [len(store.orders(name).assignments) for name in "ab"] == [0, 2]
 
 
 def test_a_worker_gets_no_more_than_it_has_room_for_and_waiting_episodes_leave_room():
     store = open_store(capacity=4, max_staleness=5)
     assert len(store.orders("w").assignments) == 2
-    store.report("w", Report(0, waiting=2))
+    store.report("w", Report((0,), waiting=2))
     assert len(store.orders("w").assignments) == 1
 
 
@@ -102,20 +102,20 @@ def test_a_full_store_admits_only_what_the_open_step_needs():
     for _ in range(5):
         for each in store.orders("w").assignments:
             finish(store, each)
-    assert store.ledger.admitted == 2
+    assert store.lanes[0].ledger.admitted == 2
     assert len(store.take(0)) == 2
 
 
 def test_a_lost_workers_episodes_go_on_only_at_or_above_their_last_version():
     store = open_store(workers=("a",), groups_per_step=1, max_staleness=3)
     store.announce(1)
-    store.report("a", Report(1, [Progress(0, 0, [span(-1, 0, 1)], state="turn 1")]))
+    store.report("a", Report((1,), [Progress(0, 0, [span(-1, 0, 1)], state="turn 1")]))
     store.join("b", 1000)
-    store.report("b", Report(0))
+    store.report("b", Report((0,)))
     store.leave("a")
     assert store.orders("b").assignments == []
-    store.report("a", Report(1, [Progress(0, 0, [span(1)])]))  # too late
-    store.report("b", Report(1))
+    store.report("a", Report((1,), [Progress(0, 0, [span(1)])]))  # too late
+    store.report("b", Report((1,)))
     episode = store.orders("b").assignments[0].episodes[0]
     assert (episode.spans[0].versions.tolist(), episode.state) == ([-1, 0, 1], "turn 1")
 
@@ -151,12 +151,12 @@ def test_evaluation_waits_for_its_version_and_stays_out_of_the_ledger_and_the_jo
     store.announce(1)
     store.evaluate("eval/test", [3, 4], samples=3, sampling=Sampling(temperature=0))
     assert store.orders("w").assignments == []
-    store.report("w", Report(1))
+    store.report("w", Report((1,)))
     for each in store.orders("w").assignments:
         assert not store.has_evaluated("eval/test")
         finish(store, each)
     assert [(g.prompt.prompt_id, len(g.episodes)) for g in store.evaluated("eval/test")] == [(3, 3), (4, 3)]
-    assert (store.ledger.admitted, store.changes()) == (1, [])
+    assert (store.lanes[0].ledger.admitted, store.changes()) == (1, [])
 
 
 def test_a_resume_with_fewer_seats_drops_what_cannot_be_trained_and_says_so():
@@ -189,29 +189,31 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
             else:
                 running[name := f"w{(serial := serial + 1)}"] = {}
                 store.join(name, 4)
-                store.report(name, Report(random.randint(0, head)))
+                store.report(name, Report((random.randint(0, head),)))
         elif action == "work":
-            orders, version = store.orders(name), store.crew.workers[name].version
+            orders, version = store.orders(name), store.crew.workers[name].versions[0]
             own = running[name] = {key: each for key, each in running[name].items() if key not in orders.cancelled}
             own |= {each.group_id: each for each in orders.assignments}
             if own and (each := own[random.choice(sorted(own))]) and random.random() < 0.5:
                 finish(store, own.pop(each.group_id), name, random.choice([(0.0, 1.0)] * 5 + [(None,)]))
             elif own:
-                store.report(name, Report(version, [Progress(each.group_id, each.episodes[0].member, [span(version)])]))
+                store.report(
+                    name, Report((version,), [Progress(each.group_id, each.episodes[0].member, [span(version)])])
+                )
         elif action == "update":
-            store.report(name, Report(head))
+            store.report(name, Report((head,)))
         elif action == "flush":
             journal += store.changes()
         elif action == "publish":
             store.announce(head := len(log))
         elif action == "take" and head == step:
             store.take(step)
-            if store.ledger.step > step:
+            if store.lanes[0].ledger.step > step:
                 log.append(store.closing(step))
                 store.committed(step, log[-1])
-            elif store.exhausted:
+            elif store.exhausted():
                 break
-    assert store.exhausted, "deadlock"
+    assert store.exhausted(), "deadlock"
 
     settled = [group for groups in (*log, store.closing(None)) for group in groups]
     assert sorted((g.prompt.epoch, g.prompt.prompt_id) for g in settled) == [(e, p) for e in (0, 1) for p in range(9)]
@@ -228,4 +230,4 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
 def test_an_unscored_group_is_not_blamed_on_the_filter():
     store = open_store(max_filtered=1)
     finish(store, store.orders("w").assignments[0], rewards=(None,))
-    assert (store.ledger.dropped, store.failure) == ({"unscored": 1}, None)
+    assert (store.lanes[0].ledger.dropped, store.failure) == ({"unscored": 1}, None)

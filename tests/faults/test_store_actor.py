@@ -46,7 +46,7 @@ class Driver:
         self.opened, self.assigned = self("start", spec), []
         self.version = self("fence", 0)
         self("join", "worker", 1000)
-        self("report", "worker", Report(self.version))
+        self("report", "worker", Report((self.version,)))
         self("admit", 1)
 
     def __call__(self, method, *args):
@@ -65,7 +65,7 @@ class Driver:
             for assignment in assignments
             for each in assignment.episodes
         ]
-        self("report", "worker", Report(self.version, done))
+        self("report", "worker", Report((self.version,), done))
 
     def commit(self, step):
         batch = [group.group_id for group in self("take", step).groups]
@@ -78,7 +78,7 @@ class Driver:
         self("put_part", 0, self.version, part, False)
         self("publish", 0, self.version, len(part), False)
         self("announce", self.version)
-        self("report", "worker", Report(self.version))
+        self("report", "worker", Report((self.version,)))
 
 
 def test_a_replaced_learner_or_store_cannot_write(spec):
@@ -94,10 +94,10 @@ def test_a_replaced_learner_or_store_cannot_write(spec):
     old("put_part", 1, 1, b"the new learner's", False)
 
     new = Driver(spec)
-    assert (new.opened.step, new.opened.head) == (1, 0)
+    assert (new.opened.steps, new.opened.heads) == ((1,), (0,))
     batch = [group.group_id for group in old("take", 1).groups]
     assert len(batch) == 2
-    for call in [("publish", 1, 1, 10, False), ("commit", Commit(1, [batch], {})), ("check_lease",), ("close", True)]:
+    for call in [("publish", 1, 1, 10, False), ("commit", Commit(1, [batch], {})), ("check_lease",), ("conclude",)]:
         with pytest.raises(StoreError, match="another process has taken over"):
             old(*call)
     assert (Log(spec.paths.experience).count(), Chain(spec.paths.weights).head) == (1, 0)
@@ -112,11 +112,11 @@ def test_a_store_resumed_at_step_40_admits_no_more_than_the_bound_while_the_lear
         store.sample()
         store.commit(step)
         store.publish()
-    store("close", False)
+    store("close")
     ray.kill(store.actor)
 
     store = Driver(spec)
-    assert (store.opened.step, store.opened.groups) == (40, 4)  # two steps of two groups; two of them were finished
+    assert (store.opened.steps, store.opened.groups) == ((40,), 4)  # two steps of two groups; two of them were finished
     for _ in range(2):
         store.sample()
     assert [assignment.group_id for assignment in store.assigned] == [82, 83]

@@ -408,7 +408,7 @@ def test_the_journal_accounts_for_outstanding_groups(run):
 
     def admitted(row, **changes):
         prompt = Prompt(**{key: row[key] for key in ("source", "epoch", "prompt_id")} | changes)
-        return Admitted(row["group_id"], prompt, row["floor"], 6, Sampling())
+        return Admitted(row["group_id"], prompt, (row["floor"],), 6, Sampling())
 
     Journal(run / "journal").write([admitted(settled), admitted(row)], snapshot=True)
     assert "+ 1 outstanding" in holds(run, samples=1)["ledger"].text

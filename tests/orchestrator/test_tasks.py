@@ -57,7 +57,7 @@ def test_one_step_on_each_built_in_reward_favours_the_right_reply(case, model_fo
     for member, (tokens, score) in enumerate(zip(sequences, scores, strict=True)):
         versions = np.int32([-1] + [0] * (len(tokens) - 1))
         span = Span(0, np.int32(tokens), plain_logprobs(plain, tokens).numpy(), versions)
-        store.report("w", Report(0, [Progress(0, member, [span], outcome=Outcome("stop", score.reward))]))
+        store.report("w", Report((0,), [Progress(0, member, [span], outcome=Outcome("stop", score.reward))]))
     groups = from_table(to_table(store.take(0), 0))
     assert step_metrics(groups, 0)["reward"] == 0.5
 

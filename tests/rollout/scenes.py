@@ -14,7 +14,7 @@ from experience.records import NOT_SAMPLED, Prompt
 from rollout.chat import Chat
 from rollout.config import RolloutConfig
 from rollout.engine import Chunk
-from rollout.worker import RolloutWorker
+from rollout.worker import RolloutWorker, Served
 from tests.tiny import TEMPLATE, tiny_tokenizer
 from weight_sync.config import ModelConfig
 
@@ -116,7 +116,7 @@ class StoreDied(Exception):
 class MemoryStore:
     def __init__(self, *assignments, chain=None, head=0):
         self.queued, self.cancelled, self.chain, self.head = list(assignments), [], chain, head
-        self.episodes = {}
+        self.episodes, self.recalled = {}, []
         for each in assignments:
             for progress in each.episodes:
                 key = progress.group_id, progress.member
@@ -126,8 +126,8 @@ class MemoryStore:
 
     async def poll(self):
         await asyncio.sleep(0.001)
-        orders = Orders(self.head, cancelled=self.cancelled)
-        self.cancelled = []
+        orders = Orders((self.head,), cancelled=self.cancelled, recalled=self.recalled)
+        self.cancelled, self.recalled = [], []
         if self.reports:
             orders.assignments, self.queued = self.queued, []
         return orders
@@ -195,8 +195,7 @@ def game_config(**settings):
 
 def make_worker(engine, store, environments=None, chat=None, env=None, seed=0, activity=nullcontext, **config):
     return RolloutWorker(
-        engine,
-        chat or tiny_chat(),
+        engine if isinstance(engine, list) else [Served(engine, chat or tiny_chat(), store)],
         RolloutConfig(**config),
         env or EnvConfig(),
         seed,

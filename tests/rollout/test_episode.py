@@ -48,6 +48,8 @@ def test_a_single_turn_is_scored_with_its_sampled_eos_and_logprobs():
     assert span.logprobs.tolist() == [0] * 5 + [-four / 8, -EOS / 8]
     outcome = episode.outcome
     assert (outcome.finish_reason, outcome.reward, outcome.rewards) == ("stop", 1.0, {"right": 1.0})
+    ((asked, first, last, tokens),) = outcome.info.pop("timing")["turns"]
+    assert 0 <= asked <= first <= last and tokens == 2
     assert (outcome.turns, outcome.info) == ([Turn(2, 1.0)], {"prompt": "hi", "completion": "4"})
     (attempt,) = game.attempts
     assert (attempt.source, attempt.row.answer, attempt.completion_ids) == ("train", "4", [four, EOS])
@@ -243,6 +245,7 @@ def test_an_episode_handed_over_at_any_reported_point_ends_the_same(template, st
         worker = make_worker(second, MemoryStore(replace(assignment(), episodes=[so_far])), game, **settings)
         asyncio.run(serve(worker))
         episode = worker.store.episodes[0, 0]
+        episode.outcome.info["timing"] = whole.outcome.info["timing"]
         assert episode.outcome == whole.outcome
         for ours, theirs in zip(episode.merged(), whole.merged(), strict=True):
             np.testing.assert_equal(vars(ours), vars(theirs))

@@ -63,7 +63,7 @@ def test_a_late_worker_catches_up_in_one_update_of_bounded_size_before_it_report
     engine, store = syncing_engine(), MemoryStore(assignment(), chain=chain_to(tmp_path, head), head=head)
     asyncio.run(serve(make_worker(engine, store)))
     ((version, patches),) = engine.updates
-    assert version == store.reports[0].version == store.episodes[0, 0].newest_version == head
+    assert version == store.reports[0].versions[0] == store.episodes[0, 0].newest_version == head
     assert served(engine) == [1] * head + [0] * (SIZE - head)
     assert sum(each.values.nbytes + (0 if each.indices is None else each.indices.nbytes) for each in patches) <= 1200
 
@@ -78,7 +78,7 @@ def test_generation_goes_on_while_a_version_is_fetched(tmp_path):
     async def script():
         await until(lambda: worker.tokens_sampled)
         store.head = 2
-        await until(lambda: store.reports[-1].version == 2 and store.episodes[0, 0].newest_version == 2)
+        await until(lambda: store.reports[-1].versions == (2,) and store.episodes[0, 0].newest_version == 2)
 
     engine, store = syncing_engine(delay=0.002), Slow(assignment(max_new_tokens=500), chain=chain_to(tmp_path, 2))
     worker = make_worker(engine, store, report_interval=0.01)
@@ -153,13 +153,17 @@ def test_a_failure_in_any_background_task_ends_the_worker(tmp_path, call, fault,
     async def script():
         await until(lambda: store.reports)
         owner, name = call.split(".")
-        setattr(getattr(worker, owner), name, broken_stream if name == "generate" else broken)
+        setattr(
+            engine if owner == "engine" else getattr(worker, owner),
+            name,
+            broken_stream if name == "generate" else broken,
+        )
         store.head, store.queued = 1, jobs
         await asyncio.sleep(10)
 
     store = MemoryStore(assignment(), chain=chain_to(tmp_path, 1))
     jobs, store.queued = store.queued, []
-    worker = make_worker(syncing_engine(), store)
+    worker = make_worker(engine := syncing_engine(), store)
     with pytest.raises(raised):
         asyncio.run(serve(worker, script))
 
@@ -204,7 +208,7 @@ def test_news_is_reported_at_once_with_tokens_in_one_span():
             return await super().score(attempt)
 
     store = MemoryStore(assignment())
-    asyncio.run(serve(make_worker(ScriptedEngine(ids("a")), store, Gated(), report_interval=60)))
+    asyncio.run(serve(make_worker(ScriptedEngine(ids("a")), store, Gated(), report_interval=60, concurrency=1)))
     assert [report.waiting for report in store.reports] == [0, 1, 0]
     assert [len(span.tokens) for span in store.reports[1].progress[0].spans] == [5 + 32]
     assert len(sampled(store.episodes[0, 0])) == 32

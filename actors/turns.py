@@ -1,0 +1,43 @@
+"""Learners that share devices take turns on them.
+
+A learner holds the turn only while it computes. Its state stays on the devices until another one's turn, so one that
+is asked twice in a row is not swapped.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Protocol
+
+
+class Swappable(Protocol):
+    async def swap_out(self) -> None:
+        """Never raises: if its state cannot be moved, its processes are ended."""
+
+    async def swap_in(self) -> None: ...
+
+
+class Turns:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()  # first come, first served
+        self._holder: Swappable | None = None
+        self._resident: Swappable | None = None
+
+    async def take(self, learner: Swappable) -> None:
+        if self._holder is learner:
+            return
+        await self._lock.acquire()
+        self._holder = learner
+        if self._resident is not learner:
+            if self._resident is not None:
+                await self._resident.swap_out()
+            self._resident = learner
+            await learner.swap_in()
+
+    def give_up(self, learner: Swappable, gone: bool = False) -> None:
+        """`gone`: it has nothing left on the devices."""
+        if gone and self._resident is learner:
+            self._resident = None
+        if self._holder is learner:
+            self._holder = None
+            self._lock.release()

@@ -1,0 +1,143 @@
+"""Several trained policies in one store."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from experience.config import GroupConfig, StoreError
+from experience.journal import _decode, _encode
+from experience.lane import Lane
+from experience.messages import Progress, Report, Sampling
+from experience.records import DropReason, Outcome
+from experience.store import Store
+from tests.experience.driving import order, span
+
+
+def open_lanes(lanes, prompts=None, journal=()):
+    store = Store(lanes, prompts or order(10_000), Sampling(), journal=journal)
+    store.join("w", 1000)
+    store.report("w", Report(store.heads))
+    store.admitting = True
+    store.dispatch()
+    return store
+
+
+def lane(*roles, steps=100, resume=None, **config):
+    return Lane(GroupConfig(**{"group_size": 2, **config}), steps, name=roles[0], roles=roles, **(resume or {}))
+
+
+def play(store, assignment, rewards):
+    """`rewards` has, for each role that speaks, its reward in each episode."""
+    versions = store.crew.workers["w"].versions
+    version = {role: versions[index] for index, each in enumerate(store.lanes) for role in each.roles}
+    progress = []
+    for member in (episode.member for episode in assignment.episodes):
+        spans = [replace(span(-1, version.get(role, 0), segment=k), role=role) for k, role in enumerate(rewards)]
+        roles = {role: Outcome("stop", own[member]) for role, own in rewards.items()}
+        progress.append(Progress(assignment.group_id, member, spans, outcome=Outcome("stop", 0.0, roles=roles)))
+    store.report("w", Report(versions, progress))
+
+
+def test_each_role_is_its_own_baseline_and_each_policy_gets_only_its_roles():
+    store = open_lanes([lane("white", "black", advantage="centred"), lane("judge", advantage="centred")])
+    rewards = {"white": (1.0, 3.0), "frozen": (0.0, 9.0), "black": (50.0, 10.0), "judge": (0.0, 1.0)}
+    play(store, store.orders("w").assignments[0], rewards)
+    seen = [
+        [
+            (each.outcome.info["role"], each.outcome.info["episode"], *each.segments[0].advantages)
+            for each in group.episodes
+        ]
+        for policy in (0, 1)
+        for group in store.take(0, policy)
+    ]
+    assert seen == [
+        [("white", 0, 0, -1), ("black", 0, 0, 20), ("white", 1, 0, 1), ("black", 1, 0, -20)],
+        [("judge", 0, 0, -0.5), ("judge", 1, 0, 0.5)],
+    ]
+
+
+def test_admission_needs_a_seat_with_every_policy_and_an_unused_one_returns():
+    store = open_lanes([lane("often", max_staleness=3), lane("seldom", groups_per_step=2, max_staleness=0)])
+    first, _ = store.orders("w").assignments
+    play(store, first, {"often": (0.0, 1.0)})
+    assert len(store.orders("w").assignments) == 1
+    assert [group.dropped for group in store.closing(None, 1)] == [DropReason.UNUSED]
+
+
+def test_a_policy_that_is_never_asked_keeps_no_tokens_and_ends_the_run():
+    store = open_lanes([lane("often", steps=10, groups_per_step=1), lane("never")])
+    while not store.failure:
+        for each in store.orders("w").assignments:
+            play(store, each, {"often": (0.0, 1.0)})
+        if not store.lanes[0].done and store.take(step := store.lanes[0].ledger.step):
+            store.committed(step, store.closing(step))
+            store.announce(step + 1)
+            store.report("w", Report(store.heads))
+    assert store.lanes[0].done and store.held_bytes == 0
+    with pytest.raises(StoreError, match="never has not spoken in 1000 groups"):
+        raise store.failure
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1.0, 0.5, 0.05]), st.integers(1, 3), st.integers(0, 2), st.integers(1, 6)),
+        min_size=2,
+        max_size=3,
+    ),
+    st.sampled_from(["wait", "drop"]),
+    st.randoms(use_true_random=True),
+)
+def test_at_any_rates_and_through_crashes_every_policy_gets_its_steps_within_its_bound(policies, late, random):
+    logs, journal, store = [[] for _ in policies], [], None
+    for _ in range(100_000):
+        if all(len(log) == steps for log, (*_, steps) in zip(logs, policies, strict=True)):
+            break
+        if store is None or random.random() < 0.003:
+            lanes = [
+                lane(
+                    f"p{index}",
+                    steps=steps,
+                    groups_per_step=seats,
+                    max_staleness=bound,
+                    on_deadline=late,
+                    resume={"step": len(log), "head": len(log), "settled": {g.group_id for each in log for g in each}},
+                )
+                for index, (log, (_, seats, bound, steps)) in enumerate(zip(logs, policies, strict=True))
+            ]
+            store, running = open_lanes(lanes, journal=_decode(_encode(journal))), {}
+            journal = store.changes(snapshot=True)
+        action, policy = random.choice(["work"] * 3 + ["take", "update", "snapshot"]), random.randrange(len(policies))
+        if action == "work":
+            orders = store.orders("w")
+            running |= {each.group_id: each for each in orders.assignments}
+            running = {key: each for key, each in running.items() if key not in orders.cancelled}
+            if running:
+                speakers = [f"p{index}" for index, (rate, *_) in enumerate(policies) if random.random() < rate]
+                play(store, running.pop(random.choice(sorted(running))), dict.fromkeys(["x", *speakers], (0.0, 1.0)))
+        elif action == "update":
+            store.report("w", Report(store.heads))
+        elif action == "snapshot":
+            journal = store.changes(snapshot=True)
+        elif (step := len(logs[policy])) < policies[policy][3]:
+            store.take(step, policy)
+            if store.lanes[policy].ledger.step > step:
+                journal += store.changes()
+                logs[policy].append(store.closing(step, policy))
+                store.committed(step, logs[policy][-1], policy)
+                store.announce(step + 1, policy)
+    else:
+        pytest.fail("starved or deadlocked")
+
+    for index, (log, (_, seats, bound, _)) in enumerate(zip(logs, policies, strict=True)):
+        settled = [group for groups in (*log, store.closing(None, index)) for group in groups]
+        assert sorted(group.group_id for group in settled) == list(range(len(settled)))
+        assert {group.dropped for group in settled} <= {None, "unused", "deadline" if late == "drop" else None}
+        for step, groups in enumerate(log):
+            assert Counter(group.dropped for group in groups)[None] == seats
+            versions = np.concatenate([each.sampled_versions for g in groups if not g.dropped for each in g.episodes])
+            assert step - bound <= versions.min() <= versions.max() <= step
