@@ -15,7 +15,7 @@ import ray
 import xxhash
 
 from actors.model_copy import local_model
-from actors.shell import Shell
+from actors.shell import Shell, import_models
 from actors.specs import LearnerSpec, StepSettings
 from experience.schema import from_table
 from learner.checkpoints import Checkpoints
@@ -43,6 +43,7 @@ class LearnerActor(Shell):
 
     async def start(self, rank: int, world: int, rendezvous: str, threads: int, gpus: float) -> None:
         def build() -> None:
+            import_models()
             import torch
 
             from learner.learner import Learner

@@ -9,7 +9,7 @@ from ray.exceptions import RayTaskError
 
 from actors.env_actor import EnvClient
 from actors.model_copy import local_model
-from actors.shell import Shell
+from actors.shell import Shell, import_models
 from actors.specs import EngineSpec, RolloutSpec
 from experience.messages import Orders, Report
 from rollout.chat import Chat
@@ -25,6 +25,7 @@ class RolloutActor(Shell):
 
     async def start(self, spec: RolloutSpec, store: Any, threads: int, gpus: float) -> str:
         """Returns which engines it runs, and why."""
+        await asyncio.to_thread(import_models)
         share = gpus / len(spec.engines)  # they share the worker's devices, and so their memory
         policies = [await self._load(each, store, threads, share) for each in spec.engines]
         self._environments.unrewarded = spec.unrewarded

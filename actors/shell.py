@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
+import importlib
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator
@@ -36,6 +39,17 @@ class Whereabouts:
     node_id: str
     address: str
     pid: int
+
+
+def import_models() -> None:
+    """Import torch and transformers. Collecting garbage meanwhile, and searching them ever after, would find none."""
+    if "torch" not in sys.modules:  # later, it could freeze a model that is to be freed
+        gc.disable()
+        try:
+            importlib.import_module("transformers.modeling_layers")
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 class Shell:

@@ -22,6 +22,7 @@ class Turns:
         self._lock = asyncio.Lock()  # first come, first served
         self._holder: Swappable | None = None
         self._resident: Swappable | None = None
+        self._whole = False  # whether all of the resident's state is there; a swap may be cancelled half-way
 
     async def take(self, learner: Swappable) -> None:
         if self._holder is learner:
@@ -29,10 +30,13 @@ class Turns:
         await self._lock.acquire()
         self._holder = learner
         if self._resident is not learner:
+            self._whole = False
             if self._resident is not None:
                 await self._resident.swap_out()
             self._resident = learner
+        if not self._whole:
             await learner.swap_in()
+            self._whole = True
 
     def give_up(self, learner: Swappable, gone: bool = False) -> None:
         """`gone`: it has nothing left on the devices."""

@@ -70,14 +70,19 @@ class Flight:
         """What a lane trains, with nothing yet in the loss: an episode for each time that one of its roles played."""
         if "" in roles:
             return self._group(lane, [_whole(episode) for episode in self.episodes])
-        parts = []
+        parts, failures = [], []
         for episode in self.episodes:
             spans, outcome = episode.merged(), episode.outcome or _unfinished()
+            if episode.outcome and outcome.reward is None and not any(span.role in roles for span in spans):
+                info = {**outcome.info, "role": roles[0], "episode": episode.member}
+                failures.append(([_segment(replace(_EMPTY, role=roles[0]))], replace(outcome, turns=[], info=info)))
             for role in roles:
                 if own := [_segment(span) for span in spans if span.role == role]:
                     ending = outcome.roles.get(role, outcome)
                     parts.append((own, replace(ending, info={**ending.info, "role": role, "episode": episode.member})))
-        if not parts:
+        if parts:
+            parts += failures  # they failed before this policy's turn, and are counted
+        else:
             outcomes = [episode.outcome or _unfinished() for episode in self.episodes]
             failed = outcomes and all(outcome.reward is None for outcome in outcomes)
             ending = replace(outcomes[0], turns=[]) if failed else Outcome(DropReason.UNUSED.value, None)

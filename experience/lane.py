@@ -64,10 +64,12 @@ class Lane:
     def settle(self, group: Group, length_limit: int) -> DropReason | None:
         """Make a finished group ready for a step, or say why it is to be dropped."""
         if all(episode.outcome.finish_reason == DropReason.UNUSED for episode in group.episodes):
-            self._unused += 1
+            self._unused, self._unscored = self._unused + 1, 0  # it was scored, for others
             return DropReason.UNUSED
         reason = settle(group, self.config, length_limit, self._advantage)
-        self._unused = 0
+        self._unused = (
+            self._unused if reason is DropReason.UNSCORED else 0
+        )  # or a policy that always fails would run on
         self._unscored = self._unscored + 1 if reason is DropReason.UNSCORED else 0
         self._filtered = self._filtered + 1 if reason else 0
         if reason is None:

@@ -84,8 +84,9 @@ def _derive(recipe: Recipe, name: str, entry: Any) -> Cast:
             str(preset), {}
         )
     for key, section in sections.items():
-        other_model = key in ("model", "teacher") and "name" in section  # another model's revision does not apply
-        tree[key] = section if other_model else (tree[key] or {}) | section
+        other_model = key in ("model", "teacher") and "name" in section
+        reset = {"revision": None, "trust_remote_code": False} if other_model else {}  # these were for another model
+        tree[key] = (tree[key] or {}) | reset | section
     derived = structure(Recipe, tree, f"{place}.", "the recipe")
     try:
         derived.validate()

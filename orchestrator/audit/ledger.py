@@ -36,6 +36,7 @@ class Accounts:
         self._survey, self._ledger, self._prompts = survey, ledger, prompts
         self._settled: dict[int, _Settled] = {}
         self._dropped: Counter[str] = Counter()
+        self._resized: set[int] = set()  # a policy that is given more steps logs these far ahead of its own prompts
         self._configs: list[GroupConfig] = []  # all that have been in force
         self._epochs: set[int | None] = set()
         self._last: InForce | None = None
@@ -59,6 +60,8 @@ class Accounts:
             self._settled[group_id] = _Settled(prompt, row["floor"], file.step, name)
             if row["status"] == "dropped":
                 self._dropped[str(row["reason"])] += 1
+                if row["reason"] == DropReason.RESIZED:
+                    self._resized.add(group_id)
             else:
                 trained.append(group_id)
         if in_force and file.step is not None:
@@ -157,7 +160,7 @@ class Accounts:
             if each.floor > survey.last_start
             and (finished or (each.step is not None and each.step + last.groups.max_staleness < survey.steps))
         )
-        due, top = max(witnesses, default=0), max(self._settled, default=0)
+        due, top = max(witnesses, default=0), max(self._settled.keys() - self._resized, default=0)
         known = {group_id for group_id in (*self._settled, *outstanding) if 0 <= group_id <= top}
         count = top + 1 - len(known)
         most = max(config.groups_per_step * config.max_staleness for config in self._configs)

@@ -82,6 +82,26 @@ def test_a_policy_that_is_never_asked_keeps_no_tokens_and_ends_the_run():
         raise store.failure
 
 
+def fail(store, assignment, members):
+    failed = Outcome("error", None, info={"error": "boom"})
+    store.report("w", Report(store.heads, [Progress(assignment.group_id, each, outcome=failed) for each in members]))
+
+
+def test_an_episode_that_fails_before_anyone_speaks_is_counted():
+    store = open_lanes([lane("a"), lane("b")])
+    first = store.orders("w").assignments[0]
+    fail(store, first, [0])
+    play(store, first, {"a": (0.0, 1.0)})
+    assert [episode.outcome.reward for episode in store.take(0)[0].episodes] == [1.0, None]
+
+
+def test_failures_between_scored_groups_do_not_end_the_run_of_a_policy_that_seldom_speaks():
+    store = open_lanes([lane("often", max_staleness=20), lane("seldom", max_staleness=20)])
+    for each in store.orders("w").assignments[:40]:
+        fail(store, each, [0, 1]) if each.group_id % 2 else play(store, each, {"often": (0.0, 1.0)})
+    assert store.failure is None and store.lanes[1].ledger.dropped == {"unscored": 20, "unused": 20}
+
+
 @settings(max_examples=60)
 @given(
     st.lists(

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import offbeat
 from orchestrator.commands import check
+from orchestrator.policies import cast
+from orchestrator.recipe import load_recipe
 from tests.runs import episodes, read_lines, write_recipe
 from tests.tiny import plain_logprobs, tiny_model, tiny_tokenizer
 
@@ -74,6 +76,13 @@ def table(tmp_path, model_folder, other_tokens):
 def test_a_wrong_policy_is_refused_by_name(table, override, message):
     with pytest.raises(offbeat.OffbeatError, match=message):
         check(table, [override])
+
+
+def test_a_policy_with_its_own_model_keeps_the_recipes_lora_and_template_settings(table):
+    critic = cast(load_recipe(table, ["model.lora.rank=4", "model.template_kwargs.x=1", "model.revision=old"]))[
+        1
+    ].recipe
+    assert (critic.model.lora.rank, critic.model.template_kwargs, critic.model.revision) == (4, {"x": 1}, None)
 
 
 @pytest.mark.parametrize("key", ["teacher.name", "foreign.model.name"])
