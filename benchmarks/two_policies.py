@@ -1,4 +1,4 @@
-"""The recipe `two_policies`: both policies learn, freezing either holds the pair back, and a lost learner is no harm."""
+"""The recipe `two_policies`: both policies learn, through a lost learner, and freezing either holds the pair back."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ RUNS = {
     "both": ("Both learn", []),
     "reader_frozen": ("The reader is frozen", ["policies.reader.frozen=true"]),
     "writer_frozen": ("The writer is frozen", ["policies.writer.frozen=true"]),
-    "killed": ("Both learn, and the writer's learner is killed", []),
 }
 PARTS = tuple(RUNS)
 QUICK = ("run.steps=3", "algorithm.groups_per_step=2", "eval.limit=4")
@@ -47,8 +46,8 @@ def _changed(policy: RunFolder) -> float:
 
 def _take(options: Options, part: str, seed: int) -> Sample:
     folder = options.out / f"{part}-{seed}"
-    overrides = [*RUNS[part][1], f"run.seed={seed}", *(QUICK if options.quick else ())]
-    watch = partial(_kill_once, folder, []) if part == "killed" else None
+    overrides = [*RUNS[part][1], f"run.seed={seed}", "cluster.dashboard=false", *(QUICK if options.quick else ())]
+    watch = partial(_kill_once, folder, []) if part == "both" else None
     trained = train("two_policies", folder, overrides, watch=watch)
     if watch and not any(each["event"] == "replayed" for each in _lines(folder / "events.jsonl")):
         raise BenchmarkError(f"{folder}: no learner replayed a step, so the kill came too late to show anything.")
@@ -56,7 +55,7 @@ def _take(options: Options, part: str, seed: int) -> Sample:
     scores = run.evaluations()["held_out"]
     taken: Sample = {"before": scores[0]["reward"], "after": scores[max(scores)]["reward"], "seconds": trained.seconds}
     taken |= {name: _changed(policy) for name, policy in run.trained().items()}
-    if len(run.trained()) == 2:
+    if part == "both":
         taken["audit"] = offbeat.audit(folder).ok
     return taken
 
@@ -72,7 +71,7 @@ def run(options: Options) -> Table:
     columns = ["Run", "Held-out reward, before", "After", "Reader's weights changed, %", "Writer's, %", "Audit"]
     note = (
         "The held-out reward is the share of episodes that end on the right plural, sampled at the training "
-        "temperature, on things that no training row names. Each repeat has its own seed. The kill is a SIGKILL after "
-        "the writer's first step."
+        "temperature, on things that no training row names. Each repeat has its own seed. Where both learn, the "
+        "writer's learner is killed with SIGKILL after its first step."
     )
     return Table("Two policies in one run", columns, rows, note)

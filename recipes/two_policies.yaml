@@ -12,4 +12,4 @@ algorithm: {name: grpo, group_size: 16, groups_per_step: 8, max_staleness: 1}
 rollout: {max_new_tokens: 1, temperature: 0.8}
 learner: {lr: 2e-5}
 eval: {sets: {held_out: relay.py:held_out}, samples: 8, every: 0}
-run: {steps: 8}
+run: {steps: 12}
