@@ -50,3 +50,15 @@ def test_several_roles_need_an_environment():
 def test_a_task_that_needs_no_reward_scores_zero():
     task = Task.build(EnvConfig(), {"train": None}, {"train": []}, needs_reward=False)
     assert with_worker(task, lambda worker: worker.score(attempt("x"))).reward == 0
+
+
+def test_the_relay_holds_its_things_out_and_pays_only_when_both_roles_are_right():
+    from recipes import relay
+
+    seen = {word.strip(".") for each in relay.train() for word in each["prompt"].split()}
+    assert not seen & {each["answer"][:-1] for each in relay.held_out()}
+    for said, reward in (" cups", 1), (" keys", 0), (" cup", 0):
+        game = relay.Relay()
+        game.reset("cups")
+        assert game.step(" cup", "reader").observation == "One cup, two"
+        assert game.step(said, "writer").rewards == {"reader": reward, "writer": reward}
