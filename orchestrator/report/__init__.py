@@ -17,12 +17,13 @@ from string import Template
 from typing import Any
 
 from experience.files import write_once
+from experience.records import POLICY
 from orchestrator.errors import OffbeatError, plain_errors
 from orchestrator.report.curves import read_curves
 from orchestrator.report.episodes import read_episodes
 from orchestrator.report.sampling import shorten
 from orchestrator.report.timeline import read_timeline
-from orchestrator.report.tokens import find_decoder
+from orchestrator.report.tokens import find_decoders
 from orchestrator.run_folder import RunFolder
 
 _SIGNATURE = b"<!doctype html>\n<!-- offbeat report -->\n"  # how page.html begins
@@ -35,7 +36,8 @@ def write_report(
 ) -> Path:
     """Write the report of a finished or running run, by default to `run/report.html`. Returns the file.
 
-    `model` is the run's source model, if it has moved. It is needed for its tokenizer.
+    `model` is the run's source model, if it has moved. It is needed for its tokenizer. The folder of one of a run's
+    policies gives a report of that one.
     """
     with plain_errors():
         folder = RunFolder.open(run)
@@ -60,17 +62,34 @@ def _holds_report(path: Path, folder: RunFolder) -> bool:
 
 
 def _content(folder: RunFolder, model: str | None) -> dict[str, Any]:
+    run, shown = RunFolder(folder.eval.parent), folder.trained()
+    if own := (folder.read_identity() or {}).get("policy"):
+        shown = {own["name"]: folder}
+    elif model and POLICY not in shown:
+        raise OffbeatError(f"--model is for one policy. Give its folder in {folder.policies}.")
+    return {
+        "name": run.root.resolve().name,
+        "written": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
+        "policies": [_policy(name, each) for name, each in shown.items()],
+        "recipe": None if run.root in (each.root for each in shown.values()) else _recipe(run),
+        "episodes": read_episodes(run, shown, find_decoders(run, shown, model)),
+        "timeline": read_timeline(run),
+    }
+
+
+def _policy(name: str, folder: RunFolder) -> dict[str, Any]:
     recipe = folder.read_recipe()
     return {
-        "name": folder.root.resolve().name,
+        "name": None if name == POLICY else name,
         "model": recipe.model.name,
         "algorithm": recipe.algorithm.name,
-        "written": time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
-        "recipe": shorten(folder.recipe.read_text(errors="replace"), _RECIPE_CHARACTERS),
-        "episodes": read_episodes(folder, find_decoder(folder, model)),
-        "curves": read_curves(folder, recipe.algorithm.max_staleness),
-        "timeline": read_timeline(folder),
+        "recipe": _recipe(folder),
+        "curves": read_curves(folder, name, recipe.algorithm.max_staleness),
     }
+
+
+def _recipe(folder: RunFolder) -> str:
+    return shorten(folder.recipe.read_text(errors="replace"), _RECIPE_CHARACTERS)
 
 
 def _page(content: dict[str, Any]) -> str:

@@ -30,7 +30,7 @@
     return [marks, (value) => BOTTOM - ((scale(value) - low) / (high - low)) * (BOTTOM - TOP)];
   }
 
-  function chart({ title, unit, series }) {
+  function chart({ title, unit, series }, steps) {
     const card = make("div.card", make("h3", title, make("small", unit)));
     const points = series.flatMap((each) => each.points);
     if (!points.length) return card.append(make("p.empty", "Nothing recorded")), card;
@@ -39,7 +39,7 @@
 
     const svg = shape(card, "svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title });
     const format = { bytes, share: (value) => `${number(value * 100)}%` }[unit] ?? number;
-    const last = Math.max(run.curves.steps, 1, ...points.map((point) => point[0]));
+    const last = Math.max(steps, 1, ...points.map((point) => point[0]));
     const x = (step) => LEFT + (step / last) * (RIGHT - LEFT);
     const [marks, y] = axis(points.map((point) => point[1]), unit);
     for (const mark of marks) {
@@ -72,5 +72,8 @@
     return card;
   }
 
-  $("#panels").append(...run.curves.panels.map(chart));
+  withPolicy(({ curves }) => {
+    $("#curve-notes").replaceChildren(...notes(curves));
+    $("#panels").replaceChildren(...curves.panels.map((panel) => chart(panel, curves.steps)));
+  });
 }

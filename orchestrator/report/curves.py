@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from experience.records import POLICY
 from orchestrator.report.sampling import figure, is_number, names_in, shorten, spread, stream_lines
 from orchestrator.run_folder import RunFolder
 
@@ -21,11 +22,13 @@ class Panel:
     title: str
     unit: str  # "share" runs from 0 to 1, "bytes" is logarithmic, and "" alone need not start at 0
     labels: dict[str, str]  # by metric. A key that ends in "/" stands for every metric under it
+    optional: bool = False  # left out of a run that has none of them
 
 
 _PANELS = (
-    Panel("Reward", "", {"reward": "mean", "sources/": ""}),
+    Panel("Reward", "", {"reward": "mean", "roles/": "", "foreign/reward": "foreign", "sources/": ""}),
     Panel("Evaluation", "", {"eval/": ""}),
+    Panel("KL to the teacher", "nats", {"teacher/kl": "mean"}, optional=True),
     Panel("Named rewards", "", {"rewards/": ""}),
     Panel("Length", "tokens", {"completions/mean_length": "mean", "completions/max_length": "max"}),
     Panel("Lag", "versions", {"lag/mean": "mean", "lag/max": "max", "lag/bound": "bound"}),
@@ -40,13 +43,16 @@ _PANELS = (
 _KEYS = {key for panel in _PANELS for key in panel.labels}
 _MAXIMA = {"completions/max_length", "lag/max", "lag/bound", "ratio/max_abs_log"}
 _LIMITS = {"lag/bound", "sync/dense_bytes"}  # drawn dashed
+_ROLE = "rewards/roles/"  # in an evaluation's scores
 
 
-def read_curves(folder: RunFolder, bound: int) -> dict[str, Any]:
+def read_curves(folder: RunFolder, policy: str, bound: int) -> dict[str, Any]:
     """`bound` is the recipe's `max_staleness` as it now stands."""
     notes: list[str] = []
-    curves, totals = _training(folder, bound, notes)
-    curves |= _evaluations(folder, notes)
+    curves, totals = _training(folder, policy, bound, notes)
+    curves |= (evaluations := _evaluations(folder, notes))
+    if evaluations and policy != POLICY:
+        notes.append("An evaluation is of all the policies together, and its version is the sum of theirs.")
     panels = []
     for panel in _PANELS:
         series = [
@@ -57,16 +63,17 @@ def read_curves(folder: RunFolder, bound: int) -> dict[str, Any]:
         ]
         if len(series) > SERIES:
             notes.append(f"{panel.title} shows its first {SERIES} curves.")
-        panels.append({"title": panel.title, "unit": panel.unit, "series": series[:SERIES]})
+        if series or not panel.optional:
+            panels.append({"title": panel.title, "unit": panel.unit, "series": series[:SERIES]})
     return {"panels": panels, "notes": notes, **totals}
 
 
-def _training(folder: RunFolder, bound: int, notes: list[str]) -> tuple[dict[str, Points], dict[str, Any]]:
+def _training(folder: RunFolder, policy: str, bound: int, notes: list[str]) -> tuple[dict[str, Points], dict[str, Any]]:
     changes = [
         (event["step"], event["old"])
         for event in stream_lines(folder.events)
         if event.get("key") == "algorithm.max_staleness" and is_number(event.get("step"))
-        if is_number(event.get("old"))
+        if is_number(event.get("old")) and event.get("policy", POLICY) == policy
     ]
     width, last = 1, -1
     # metric -> point -> [steps, the sum of their numbers, the sum or the maximum of their values]
@@ -82,6 +89,8 @@ def _training(folder: RunFolder, bound: int, notes: list[str]) -> tuple[dict[str
                 for point, cell in old.items():
                     _add(cells[name], name, point // 2, *cell)
         line["lag/bound"] = next((old for since, old in changes if step < since), bound)
+        if is_number(line.get("dropped")) and is_number(line.get("dropped/unused")):
+            line["dropped"] -= line["dropped/unused"]  # the policy did not speak in them, so nothing was lost
         for name, value in line.items():
             if (name in cells or _has_room(name, cells)) and is_number(value):
                 _add(cells[name], name, step // width, 1, step, value)
@@ -115,7 +124,7 @@ def _add(cells: dict[int, list[float]], name: str, point: int, count: float, ste
 
 
 def _evaluations(folder: RunFolder, notes: list[str]) -> dict[str, Points]:
-    """Each set's mean reward, and its pass@k for the largest k above 1."""
+    """Each set's mean reward, each role's, and its pass@k for the largest k above 1."""
     curves: dict[str, Points] = defaultdict(list)
     for name in names_in(folder.eval)[: SERIES + 1]:
         files = names_in(folder.eval / name, "version-", ".json")
@@ -125,6 +134,7 @@ def _evaluations(folder: RunFolder, notes: list[str]) -> dict[str, Points]:
             for scores in stream_lines(folder.eval / name / file):
                 most = max((int(key[5:]) for key in scores if key.startswith("pass@")), default=1)
                 keys = {"reward": name} | ({f"pass@{most}": f"{name} pass@{most}"} if most > 1 else {})
+                keys |= {key: f"{name} {key.removeprefix(_ROLE)}" for key in scores if key.startswith(_ROLE)}
                 for key, label in keys.items():
                     if is_number(scores.get(key)) and is_number(scores.get("version")):
                         curves[f"eval/{label}"].append((scores["version"], figure(scores[key])))

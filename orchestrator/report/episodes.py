@@ -8,21 +8,22 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from experience.records import NOT_SAMPLED
+from experience.records import FOREIGN, NOT_SAMPLED, POLICY, DropReason
 from orchestrator.report.sampling import figure, names_in, shorten, spread
 from orchestrator.report.tokens import BROKEN, Decoder, pieces
 from orchestrator.run_folder import RunFolder
 
 BYTES = 8_000_000  # of the page; the group that crosses it is the last
-STEPS = 100
+STEPS = 100  # of each policy
 EVALUATIONS = 3  # of each set
 SETS = 12
 GROUPS = 32  # of a file
@@ -37,9 +38,10 @@ _FIELDS = ["step", "status", "reason", "source", "prompt_id", "reward", "rewards
 Layout = dict[int, dict[int, list[int]]]  # group -> member -> its rows, in segment order
 
 
-def read_episodes(folder: RunFolder, decode: Decoder | None) -> dict[str, Any]:
-    steps = names_in(folder.experience, "step-", ".parquet")
-    paths, files = _choose_files(folder, steps)
+def read_episodes(run: RunFolder, policies: Mapping[str, RunFolder], decoders: Mapping[str, Decoder]) -> dict[str, Any]:
+    """The policies share the bytes. A group names its policy if that has a name; an evaluation is of them all."""
+    logs = {own.experience: name for name, own in policies.items()}
+    paths, files, steps = _choose_files(run, list(logs))
     groups: list[dict[str, Any]] = []
     left, whole, damaged = BYTES, len(paths) == files, []
     for path in paths:
@@ -49,55 +51,65 @@ def read_episodes(folder: RunFolder, decode: Decoder | None) -> dict[str, Any]:
         try:
             with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True) as file:
                 layout, total = _choose_groups(file, BYTES // len(paths))
-                for group in _groups(file, layout, decode):
-                    if path.parent != folder.experience:
+                for group in _groups(file, layout, decoders):
+                    if path.parent not in logs:
                         group["set"], group["version"] = path.parent.name, int(path.stem.removeprefix("version-"))
+                    elif logs[path.parent] != POLICY:
+                        group["policy"] = logs[path.parent]
                     groups.append(group)
                     left, total = left - len(json.dumps(group, separators=(",", ":"))), total - 1
                     if left <= 0:
                         break
                 whole = whole and not total
         except (OSError, ValueError, KeyError, pa.ArrowException):
-            damaged.append(str(path.relative_to(folder.root)))
+            damaged.append(os.path.relpath(path, run.root))
 
     notes = []
     if not whole:
-        shown = len({group["step"] for group in groups} - {None})
+        shown = len({(group.get("policy"), group["step"]) for group in groups if group["step"] is not None})
         notes.append(
-            f"A sample: {len(groups):,} groups, from {shown:,} of {len(steps):,} steps and from evaluations. "
+            f"A sample: {len(groups):,} groups, from {shown:,} of {steps:,} steps and from evaluations. "
             "It favours dropped and unscored episodes. The run's Parquet files hold them all."
         )
     if damaged:
         notes.append(f"These files cannot be read: {shorten(', '.join(damaged), 500)}.")
-    if groups and decode is None:
+    if any("text" in episode["segments"][0] for group in groups for episode in group["episodes"]):
         notes.append(
             "No tokenizer was found, so this is the text that was logged, with no colours. "
             "Give the run's source model with --model."
+            if POLICY in policies
+            else "Where a policy's tokenizer was not found, this is the text that was logged, with no colours. "
+            "Report on that policy's folder, and give its source model with --model."
         )
     groups.sort(key=lambda group: ("set" in group, -group.get("version", group["logged"]), group["id"]))
     return {"groups": groups, "notes": notes}
 
 
-def _choose_files(folder: RunFolder, steps: list[str]) -> tuple[list[Path], int]:
-    """Taken in turn from each kind, so that wherever the bytes run out, no kind is missing. Also how many there are."""
-    sets = [folder.eval / name for name in names_in(folder.eval)]
-    kinds = [(folder.experience, "step-", STEPS), (folder.experience, "dropped-", EVALUATIONS)]
+def _choose_files(run: RunFolder, logs: list[Path]) -> tuple[list[Path], int, int]:
+    """Taken in turn from each kind, so that wherever the bytes run out, no kind is missing.
+
+    Also how many files there are, and how many of them are steps.
+    """
+    sets = [run.eval / name for name in names_in(run.eval)]
+    kinds = [(log, prefix, most) for prefix, most in (("step-", STEPS), ("dropped-", EVALUATIONS)) for log in logs]
     kinds += [(path, "version-", EVALUATIONS) for path in sets[:SETS]]
-    chosen, total = [], len(sets[SETS:])
+    chosen, total, steps = [], len(sets[SETS:]), 0
     for parent, prefix, most in kinds:
-        names = steps if prefix == "step-" else names_in(parent, prefix, ".parquet")
+        names = names_in(parent, prefix, ".parquet")
         chosen.append([parent / name for name in itertools.islice(spread(names), most)])
-        total += len(names)
-    return [path for each in itertools.zip_longest(*chosen) for path in each if path], total
+        total, steps = total + len(names), steps + len(names) * (prefix == "step-")
+    return [path for each in itertools.zip_longest(*chosen) for path in each if path], total, steps
 
 
 def _choose_groups(file: pq.ParquetFile, allowance: int) -> tuple[Layout, int]:
     """A group of each status, and as many more as `allowance` bytes should hold. Also how many there are."""
     layout: Layout = defaultdict(lambda: defaultdict(list))
     by_status = {}
-    for index, row in enumerate(file.read(["group_id", "member", "status"], use_threads=False).to_pylist()):
-        layout[row["group_id"]][row["member"]].append(index)
-        by_status[row["status"]] = row["group_id"]
+    rows = file.read(["group_id", "member", "status", "reason"], use_threads=False).to_pylist()
+    for index, row in enumerate(rows):
+        if row["reason"] != DropReason.UNUSED:  # the policy did not speak, and the row only keeps its account
+            layout[row["group_id"]][row["member"]].append(index)
+            by_status[row["status"]] = row["group_id"]
     if not layout:
         return {}, 0
     column = [each.path.partition(".")[0] for each in file.schema].index("tokens")
@@ -109,9 +121,9 @@ def _choose_groups(file: pq.ParquetFile, allowance: int) -> tuple[Layout, int]:
     return {group: layout[group] for group in itertools.islice(order, count)}, len(layout)
 
 
-def _groups(file: pq.ParquetFile, layout: Layout, decode: Decoder | None) -> Iterator[dict[str, Any]]:
+def _groups(file: pq.ParquetFile, layout: Layout, decoders: Mapping[str, Decoder]) -> Iterator[dict[str, Any]]:
     """A file is read a few rows at a time, since one step of long episodes can hold gigabytes."""
-    batches = file.iter_batches(8, columns=_FIELDS + (_PER_TOKEN if decode else []), use_threads=False)
+    batches = file.iter_batches(8, columns=[*_FIELDS, "policy", *(_PER_TOKEN if decoders else [])], use_threads=False)
     rows = enumerate((batch, index) for batch in batches for index in range(len(batch)))
 
     def advance(wanted: int) -> pa.RecordBatch:
@@ -128,10 +140,12 @@ def _groups(file: pq.ParquetFile, layout: Layout, decode: Decoder | None) -> Ite
             segments = []
             for number in kept:
                 row = advance(number)
-                if decode:
-                    segments.append({"index": own.index(number), "items": _items(row, decode, TOKENS // len(kept))})
+                if decode := decoders.get(policy := row["policy"][0].as_py()):
+                    items = _items(row, decode, TOKENS // len(kept))
+                    segments.append({"index": own.index(number), "policy": policy, "items": items})
             fields = row.select(_FIELDS).to_pylist()[0]
-            episodes.append({"member": member, "contexts": len(own), **_episode(fields, segments)})
+            whole = segments if len(segments) == len(kept) else []
+            episodes.append({"member": member, "contexts": len(own), **_episode(fields, whole)})
         yield {
             "id": group_id,
             "step": fields["step"],
@@ -139,6 +153,7 @@ def _groups(file: pq.ParquetFile, layout: Layout, decode: Decoder | None) -> Ite
             "source": shorten(fields["source"]),
             "prompt": fields["prompt_id"],
             "reason": fields["reason"],
+            "foreign": policy == FOREIGN,
             "size": len(members),
             "episodes": episodes,
         }
@@ -156,6 +171,8 @@ def _episode(fields: dict[str, Any], segments: list[dict[str, Any]]) -> dict[str
         "turn_rewards": [figure(turn["reward"]) for turn in fields["turns"][:_NAMED]],
         "error": shorten(info.get("error") or "", 1000),
     }
+    if "role" in info:
+        episode["role"], episode["of"] = shorten(info["role"]), shorten(info.get("episode"))
     if not segments:
         prompt, completion = (shorten(info.get(key) or "", 2 * TOKENS) for key in ("prompt", "completion"))
         segments = [{"index": 0, "items": [prompt], "text": completion}]

@@ -55,25 +55,46 @@ function explain(node, describe) {
   });
 }
 
+// `show` is called with the first policy now, and with each that is chosen later.
+const views = [];
+function withPolicy(show) {
+  views.push(show);
+  show(run.policies[0]);
+}
+
+const notes = (part) => part.notes.map((note) => make("p.note", note));
+
 {
-  const { curves, timeline } = run;
-  const curve = (title, label) =>
-    curves.panels.find((each) => each.title === title).series.find((each) => each.label === label)?.points ?? [];
-  const [reward, lags] = [curve("Reward", "mean"), curve("Lag", "max").map((point) => point[1])];
-  const figures = [
-    ["Steps", number(curves.steps)],
-    ["Training time", curves.seconds && duration(curves.seconds)],
-    ["Reward", reward.length && `${number(reward[0][1])} → ${number(reward.at(-1)[1])}`],
-    ["Largest lag", lags.length && number(Math.max(...lags))],
-    ["Dense ÷ sent", curves.saving && `${number(curves.saving)}×`],
-    ["Workers lost", number(timeline.lost)],
-  ];
+  const { timeline } = run;
+  const buttons = run.policies.map((policy) => {
+    const button = make("button", policy.name);
+    button.onclick = () => views.forEach((show) => show(policy));
+    return button;
+  });
+  if (buttons.length > 1) $("#policies").append(...buttons);
   document.title = `${run.name} · Offbeat report`;
   $("h1").append(run.name);
-  $("#about").append([run.model, run.algorithm, timeline.finished ? "finished" : "not finished", run.written].join(" · "));
-  for (const [name, value] of figures) if (value) $("#figures").append(make("div", make("dt", name), make("dd", value)));
-  $("#recipe").append(run.recipe);
-  for (const part of ["curves", "timeline", "episodes"]) {
-    $(`#${part} h2`).after(...run[part].notes.map((note) => make("p.note", note)));
-  }
+  run.recipe ? $("#whole pre").append(run.recipe) : $("#whole").remove();
+  for (const part of ["timeline", "episodes"]) $(`#${part} h2`).after(...notes(run[part]));
+
+  withPolicy((policy) => {
+    const { curves } = policy;
+    const curve = (title, label) =>
+      curves.panels.find((each) => each.title === title).series.find((each) => each.label === label)?.points ?? [];
+    const [reward, lags] = [curve("Reward", "mean"), curve("Lag", "max").map((point) => point[1])];
+    const figures = [
+      ["Steps", number(curves.steps)],
+      ["Training time", curves.seconds && duration(curves.seconds)],
+      ["Reward", reward.length && `${number(reward[0][1])} → ${number(reward.at(-1)[1])}`],
+      ["Largest lag", lags.length && number(Math.max(...lags))],
+      ["Dense ÷ sent", curves.saving && `${number(curves.saving)}×`],
+      ["Workers lost", number(timeline.lost)],
+    ].filter(([, value]) => value);
+    const about = [policy.name, policy.model, policy.algorithm, timeline.finished ? "finished" : "not finished", run.written];
+    buttons.forEach((button, index) => button.setAttribute("aria-pressed", run.policies[index] === policy));
+    $("#about").replaceChildren(about.filter(Boolean).join(" · "));
+    $("#figures").replaceChildren(...figures.map(([name, value]) => make("div", make("dt", name), make("dd", value))));
+    $("#recipe").replaceChildren(policy.recipe);
+    $("#recipe").previousSibling.replaceChildren(policy.name ? `Recipe of ${policy.name}` : "Recipe");
+  });
 }

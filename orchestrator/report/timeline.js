@@ -1,7 +1,8 @@
 // A lane for each worker. A sync goes on beside generation, so it has a strip of its own under the lane.
 {
   const { lanes, stretches, events } = run.timeline;
-  const [LEFT, ROW, BAR, STRIP] = [84, 26, 16, 5];
+  const [ROW, BAR, STRIP] = [26, 16, 5];
+  const LEFT = Math.min(Math.max(84, ...lanes.map((name) => 6 * name.length + 10)), 200);
   const canvas = $("canvas");
   const known = ["generate", "sync", "train", "update", "publish", "score", "checkpoint", "environment", "write"];
   const present = new Set(stretches.map((each) => each[1]));

@@ -12,7 +12,7 @@ STRETCHES = 20_000
 BINS = 256  # for all that is older
 LANES = 16  # of each role
 EVENTS = 200
-_ROLES = ("learner", "rollout", "env", "store")  # from the top
+_ROLES = ("learner", "rollout", "foreign", "env", "store")  # from the top
 _NOTABLE = ("lost", "resumed", "replay", "damaged", "changed", "warning")
 
 
@@ -80,7 +80,8 @@ def read_timeline(folder: RunFolder) -> dict[str, Any]:
         notes.append(f"The first {LANES} workers of each role are shown.")
     if count > EVENTS:
         notes.append(f"The newest {EVENTS} of {count:,} events are shown.")
-    lanes = [actor for actors in roles.values() for actor in sorted(sorted(actors), key=len)]
+    order = sorted(roles, key=lambda role: not role.startswith("learner"))  # a policy's own is `learner-NAME`
+    lanes = [actor for role in order for actor in sorted(sorted(roles[role]), key=len)]
     lane = {actor: index for index, actor in enumerate(lanes)}
     stretches = [*shares.stretches(), *((*each, None) for each in exact)]
     origin = min([*(each[2] for each in stretches), *(event["time"] for event in events)], default=0)

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from experience.records import FOREIGN, POLICY
 from orchestrator.errors import OffbeatError
+from orchestrator.policies import cast
 from orchestrator.run_folder import RunFolder
-from weight_sync.source import resolve
+from weight_sync.config import WeightsError
+from weight_sync.source import fingerprint, resolve
 
 Decoder = Callable[[list[int]], str]
 
@@ -17,14 +21,18 @@ BROKEN = "\ufffd"  # what a decoder gives for part of a character
 _PATIENCE = 64  # tokens in a row that end inside a character; beyond that they are taken to be noise
 
 
-def find_decoder(folder: RunFolder, model: str | None) -> Decoder | None:
-    if model:
-        return _load(resolve(folder.source_model(model)))
-    for locate in (lambda: folder.model), functools.partial(_source, folder):
-        with contextlib.suppress(OffbeatError):
-            if (path := locate()) and path.is_dir():
-                return _load(path)
-    return None
+def find_decoders(run: RunFolder, shown: Mapping[str, RunFolder], model: str | None) -> dict[str, Decoder]:
+    """By the log's `policy` column, where one is found. An evaluation has rows of all policies, frozen ones too."""
+    decoders = {name: _load(resolve(own.source_model(model))) for name, own in shown.items() if model}
+    identity = run.read_identity() or {}
+    for policy in cast(run.read_recipe()):
+        name = identity.get("policy", {}).get("name", policy.name)  # a policy's folder may be copied out of its run
+        known = identity.get("policies", {}).get(name, identity)["model"]
+        if name not in decoders and (found := _find(run.of(policy.name).model, policy.recipe.model.name, known)):
+            decoders[name] = found
+    if POLICY in shown and POLICY in decoders:
+        decoders[FOREIGN] = decoders[POLICY]  # it has the same vocabulary
+    return decoders
 
 
 def pieces(decode: Decoder, ids: list[int], before: list[int]) -> list[str]:
@@ -47,13 +55,20 @@ def pieces(decode: Decoder, ids: list[int], before: list[int]) -> list[str]:
     return texts
 
 
-def _source(folder: RunFolder) -> Path | None:
+def _find(exported: Path, source: str, known: dict[str, Any]) -> Decoder | None:
+    for locate in (lambda: exported), functools.partial(_source, source, known):
+        with contextlib.suppress(OffbeatError, WeightsError):
+            if (path := locate()) and path.is_dir():
+                return _load(path)
+    return None
+
+
+def _source(name: str, known: dict[str, Any]) -> Path | None:
     """A folder is checked against the run's fingerprint. The hub's cache is asked for the run's own revision."""
     from huggingface_hub import try_to_load_from_cache
 
-    known = (folder.read_identity() or {})["model"]
-    if Path(folder.read_recipe().model.name).is_absolute():
-        return resolve(folder.source_model())
+    if (path := Path(name)).is_absolute():
+        return path if path.is_dir() and fingerprint(path) == known["fingerprint"] else None
     with contextlib.suppress(ValueError):  # not a hub name
         if isinstance(config := try_to_load_from_cache(known["name"], "config.json", revision=known["revision"]), str):
             return Path(config).parent

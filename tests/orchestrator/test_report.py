@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from experience.log import Commit, Log, write_table
 from experience.records import DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
 from experience.schema import to_table
 from orchestrator.errors import OffbeatError
+from orchestrator.policies import cast
 from orchestrator.recipe import load_recipe, to_yaml
 from orchestrator.report import curves, episodes, timeline, write_report
 from orchestrator.report.sampling import spread
@@ -97,6 +100,63 @@ def varied_run(folder):
     return run
 
 
+def several_run(folder):
+    """`player` plays white and black. `critic` and the frozen `referee` have another tokenizer, of whole words."""
+    run, words = empty_run(folder), folder / "words"
+    shutil.copytree(folder / "source", words)
+    (words / "config.json").write_text("{ }")
+    Tokenizer(models.WordLevel({"judge": 0, "good": 1, "foul": 2}, "judge")).save(str(words / "tokenizer.json"))
+    entries = {
+        "player": {"roles": ["white", "black"]},
+        "critic": {"model": str(words), "algorithm": {"max_staleness": 1}},
+        "referee": {"model": str(words), "frozen": True},
+    }
+    recipe = load_recipe(run / "recipe.yaml", [f"policies={json.dumps(entries)}"])
+    (run / "recipe.yaml").write_text(to_yaml(recipe))
+    identity, known = json.loads((run / "run.json").read_text()), {}
+    for policy in cast(recipe):
+        source = policy.recipe.model.name
+        model = {"name": source, "revision": None, "fingerprint": fingerprint(Path(source))}
+        known[policy.name] = {"frozen": policy.frozen, "model": model}
+        if not policy.frozen:
+            (own := run / "policies" / policy.name).mkdir(parents=True)
+            (own / "run.json").write_text(json.dumps(identity | {"model": model, "policy": {"name": policy.name}}))
+            (own / "recipe.yaml").write_text(to_yaml(policy.recipe))
+    (run / "run.json").write_text(json.dumps(identity | {"policies": known}))
+
+    def said(role, word):
+        return replace(segment(("a", -1), ("a", 0)), tokens=np.array([0, word], np.int32), role=role)
+
+    cast_of = {"white": "player", "black": "player", "critic": "critic", "referee": "referee"}
+    white, black = (replace(segment((f"{role}?", -1), ("e4", 0)), role=role) for role in ("white", "black"))
+    game = group(0, episode(0, 1.0, white, role="white", episode=0), episode(1, 0.0, black, role="black", episode=0))
+    Log(run / "policies/player/experience", cast_of).write(Commit(0, [[0]], {}), [game])
+    judged = group(1, episode(0, 0.5, said("critic", 1), role="critic", episode=1, completion="as logged"))
+    silent = group(0, episode(0, None, replace(segment(("", -1)), role="critic")), dropped=DropReason.UNUSED)
+    Log(run / "policies/critic/experience", cast_of).write(Commit(0, [[1]], {}), [judged, silent])
+    path = run / "eval/test/version-000003.parquet"
+    whole = group(-1, episode(0, 0.5, white, said("referee", 2), said("critic", 1), completion="as logged"))
+    write_table(path, to_table([whole], None, "evaluated", cast_of))
+    write_lines(path.with_suffix(".json"), [{"version": 3, "reward": 0.5, "rewards/roles/white": 0.75}])
+    roles = {"roles/white/reward": 1.0, "roles/black/reward": 0.0}
+    write_lines(run / "policies/player/metrics.jsonl", [{"step": step, "reward": 0.5, **roles} for step in (0, 1)])
+    line = {"step": 0, "reward": 0.125, "dropped": 5, "dropped/unused": 4, "teacher/kl": 0.25}
+    write_lines(run / "policies/critic/metrics.jsonl", [line])
+    change = {"event": "changed", "policy": "player", "key": "algorithm.max_staleness", "old": 5, "step": 1}
+    write_lines(run / "events.jsonl", [change])
+    work = ("rollout", "learner-player", "learner-critic")
+    write_lines(run / "timeline.jsonl", [stretch(role, "train", at, at + 1) for at, role in enumerate(work)])
+    return run
+
+
+def foreign_run(folder):
+    run = empty_run(folder)
+    own, other = (group(index, episode(0, 1.0, segment(("2+2?", -1), ("4", 0)))) for index in (0, 1))
+    Log(run / "experience").write(Commit(0, [[0, 1]], {}), [own, replace(other, foreign=True)])
+    write_lines(run / "metrics.jsonl", [{"step": 0, "reward": 0.5, "foreign/reward": 0.25, "foreign/episodes": 1}])
+    return run
+
+
 def stretch(role, activity, start, end, index=0):
     return {"actor": f"{role}-{index}", "role": role, "activity": activity, "start": start, "end": end}
 
@@ -106,8 +166,12 @@ def content(run, **options):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
 
 
-def series(report, title):
-    panel = next(each for each in report["curves"]["panels"] if each["title"] == title)
+def curves_of(report, policy=0):
+    return report["policies"][policy]["curves"]
+
+
+def series(report, title, policy=0):
+    panel = next(each for each in curves_of(report, policy)["panels"] if each["title"] == title)
     return {each["label"]: each["points"] for each in panel["series"]}
 
 
@@ -131,6 +195,66 @@ def test_every_evaluation_set_has_its_curves(tmp_path):
         "test": [[2, 0.25]],
         "test pass@4": [[2, 0.5]],
     }
+
+
+def spoken(report):
+    """For each group, its policy or set and the text of each of its segments."""
+    return [
+        (
+            each.get("policy") or each["set"],
+            [part.get("text") or text(part["items"]) for own in each["episodes"] for part in own["segments"]],
+        )
+        for each in report["episodes"]["groups"]
+    ]
+
+
+def test_each_policy_has_its_own_curves_and_bound_and_an_unused_group_is_no_loss(tmp_path):
+    report = content(several_run(tmp_path))
+    assert [each["name"] for each in report["policies"]] == ["player", "critic"]
+    assert series(report, "Reward")["white/reward"] == [[0, 1], [1, 1]]
+    assert series(report, "Reward", 1) == {"mean": [[0, 0.125]]}
+    assert [series(report, "Lag", policy)["bound"] for policy in (0, 1)] == [[[0, 5], [1, 2]], [[0, 1]]]
+    assert series(report, "Not trained", 1) == {"dropped groups": [[0, 1]]}
+    assert series(report, "KL to the teacher", 1) == {"mean": [[0, 0.25]]}
+    assert "KL to the teacher" not in [panel["title"] for panel in curves_of(report)["panels"]]
+    assert series(report, "Evaluation", 1) == {"test": [[3, 0.5]], "test white": [[3, 0.75]]}
+    assert report["timeline"]["lanes"] == ["learner-player-0", "learner-critic-0", "rollout-0"]
+
+
+def test_each_row_is_read_with_the_tokenizer_of_its_policy_even_a_frozen_one(tmp_path):
+    report = content(several_run(tmp_path))
+    assert spoken(report) == [
+        ("player", ["white?e4", "black?e4"]),
+        ("critic", ["judge good"]),
+        ("test", ["white?e4", "judge foul", "judge good"]),
+    ]
+    assert report["episodes"]["notes"] == []
+
+
+def test_a_policys_folder_gives_its_own_report_and_takes_its_moved_model(tmp_path):
+    run = several_run(tmp_path)
+    moved = str((tmp_path / "words").rename(tmp_path / "moved"))
+    report = content(run)
+    assert spoken(report) == [("player", ["white?e4", "black?e4"]), ("critic", ["as logged"]), ("test", ["as logged"])]
+    assert "tokenizer was not found" in report["episodes"]["notes"][0]
+    with pytest.raises(OffbeatError, match="--model is for one policy"):
+        write_report(run, model=moved)
+    report = content(run / "policies" / "critic", model=moved)
+    assert spoken(report) == [("critic", ["judge good"]), ("test", ["as logged"])]
+    assert len(report["policies"]) == 1 and len(report["timeline"]["lanes"]) == 3
+    assert (run / "policies" / "critic" / "report.html").exists()
+    alone = shutil.copytree(run / "policies" / "player", tmp_path / "alone")
+    assert spoken(content(alone)) == [("player", ["white?e4", "black?e4"])]
+
+
+def test_foreign_groups_are_marked_and_have_their_curve(tmp_path):
+    report = content(foreign_run(tmp_path))
+    groups = report["episodes"]["groups"]
+    assert [(each["foreign"], text(each["episodes"][0]["segments"][0]["items"])) for each in groups] == [
+        (False, "2+2?4"),
+        (True, "2+2?4"),
+    ]
+    assert series(report, "Reward") == {"mean": [[0, 0.5]], "foreign": [[0, 0.25]]}
 
 
 def test_pieces_keep_spaces_and_byte_fallback_characters():
@@ -192,7 +316,7 @@ def test_a_long_run_is_averaged_but_keeps_its_one_largest_lag(tmp_path):
     reward = series(report, "Reward")["mean"]
     assert curves.POINTS / 2 <= len(reward) <= curves.POINTS and {value for _, value in reward} == {0.5}
     assert [value for _, value in series(report, "Lag")["max"] if value != 1] == [9]
-    assert report["curves"]["steps"] == 100_000 and "mean of 256 steps" in report["curves"]["notes"][0]
+    assert curves_of(report)["steps"] == 100_000 and "mean of 256 steps" in curves_of(report)["notes"][0]
 
 
 def test_a_long_timeline_keeps_its_busy_time_in_few_bars(tmp_path, monkeypatch):
@@ -220,7 +344,7 @@ def test_many_steps_are_sampled_from_first_to_last_within_the_byte_limit(tmp_pat
 
 def test_a_very_long_episode_shows_its_two_ends_in_little_memory(tmp_path):
     run, long = empty_run(tmp_path), segment(("日", 0))
-    long = Segment(**{name: np.tile(values, 500_000) for name, values in vars(long).items()})
+    long = Segment(**{name: np.tile(values, 500_000) for name, values in vars(long).items() if name != "role"})
     many = episode(1, 0.0, *(segment((f"{index}", -1), ("x", 0)) for index in range(50)))
     Log(run / "experience").write(Commit(0, [], {}), [group(0, episode(0, 1.0, long), many)])
     tracemalloc.start()
@@ -240,9 +364,9 @@ def test_spread_gives_each_item_once(count):
 
 def test_only_an_earlier_report_is_replaced(tmp_path):
     run = empty_run(tmp_path)
-    assert content(run)["curves"]["steps"] == 0
+    assert curves_of(content(run))["steps"] == 0
     write_lines(run / "metrics.jsonl", [{"step": 0}])
-    assert content(run)["curves"]["steps"] == 1
+    assert curves_of(content(run))["steps"] == 1
     assert sorted(path.name for path in run.iterdir()) == ["metrics.jsonl", "recipe.yaml", "report.html", "run.json"]
     mine = tmp_path / "mine.html"
     mine.write_text("<!doctype html>\nmine")

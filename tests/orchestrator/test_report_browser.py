@@ -10,7 +10,7 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.support.select import Select
 
 from orchestrator.report import write_report
-from tests.orchestrator.test_report import HOSTILE, empty_run, varied_run
+from tests.orchestrator.test_report import HOSTILE, empty_run, foreign_run, several_run, varied_run
 
 pytestmark = pytest.mark.slow
 FLAGS = (
@@ -139,3 +139,26 @@ def test_a_run_with_no_steps_says_so(page, tmp_path):
     page.get(write_report(empty_run(tmp_path)).as_uri())
     assert set(texts(page, ".empty")) == {"Nothing recorded", "No episode is settled yet"}
     assert "not finished" in texts(page, "#about")[0]
+
+
+def test_the_switch_shows_each_policy_with_its_roles_and_the_shared_evaluation(page, tmp_path):
+    assert texts(page, "#policies button") == [] and not one(page, "[name=player]").is_displayed()
+    page.get(write_report(several_run(tmp_path)).as_uri())
+    assert texts(page, "#policies button") == ["player", "critic"]
+    assert texts(page, ".player") == ["white in episode 0", "black in episode 0"]
+    Select(one(page, "[name=player]")).select_by_value("black")
+    assert texts(page, "article .text") == ["e4"] and texts(page, "#group > .context") == ["black?"]
+    one(page, "#policies button:last-child").click()
+    assert texts(page, "[aria-pressed=true]") == ["critic"] and texts(page, "#figures dd")[0] == "1"
+    assert texts(page, "output") == ["2 episodes in 2 groups"] and texts(page, ".player") == ["critic in episode 1"]
+    assert "max_staleness: 1" in texts(page, "#recipe")[0] and "referee" in texts(page, "#whole pre")[0]
+    one(page, "#groups button:last-child").click()
+    assert [each.rpartition(" ")[2] for each in texts(page, "article .gap")] == ["player", "referee", "critic"]
+
+
+def test_a_foreign_token_is_not_said_to_be_of_a_version(page, tmp_path):
+    page.get(write_report(foreign_run(tmp_path)).as_uri())
+    Select(one(page, "[name=player]")).select_by_value("foreign")
+    token = one(page, "article .token")
+    assert texts(page, "output") == ["1 episode in 1 group"] and token.get_attribute("data-label") == "foreign"
+    assert hover(page, token) == ["foreign, admitted at version 0 · log-probability -0.25 · advantage 1.5"]
