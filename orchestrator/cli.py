@@ -121,6 +121,25 @@ def report(
     print(f"The report is in {write_report(run, out, model)}")
 
 
+@app.command()
+def plan(
+    run: RunArgument,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="Such as rollout.workers=8.")
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option("--devices", "--gpus", help="Find the best split of this many GPUs, or cores.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Simulate step time, lag and idle time in another layout, with costs fitted from a short run."""
+    from orchestrator.plan import plan, text
+    from orchestrator.terminal import printable
+
+    result = plan(run, overrides or [], devices=devices)
+    print(json.dumps(text.as_json(result)) if as_json else printable(text.as_text(result)))
+
+
 def _print_json(fields: dict[str, Any]) -> None:
     print(json.dumps(fields))
 
