@@ -12,7 +12,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import pyarrow as pa
 import ray
 
 from actors.shell import Shell
@@ -25,7 +24,7 @@ from experience.journal import Journal
 from experience.lane import Lane
 from experience.log import Commit, read_table, write_table
 from experience.messages import Orders, Report
-from experience.schema import from_table, to_table
+from experience.schema import Parcel, from_table, to_table
 from experience.store import Store
 from experience.summaries import evaluation_metrics, first_error, step_metrics
 from weight_sync.chain import Link
@@ -63,6 +62,8 @@ class StoreActor(Shell):
         self._spec, self._paths = spec, spec.paths or RunPaths(Path(self._scratch.name))
         self._disk = Disk(self._paths.root, self._activity)
         self._watchers = Watchers()
+        self._polls: dict[str, Watchers] = {}  # by worker, so that a report does not look at every worker's poll
+        self._told: tuple[int, ...] = ()  # the versions that all polls were last woken for
         self._evaluations: dict[int, asyncio.Task[dict[str, Summary]]] = {}
         self._first_admission: float | None = None
         self._datasets = {**spec.datasets, **{each.dataset.name: each.dataset for each in spec.eval_sets}}
@@ -104,10 +105,11 @@ class StoreActor(Shell):
 
     async def leave(self, worker: str) -> None:
         self._store.leave(worker)
+        self._polls.pop(worker, None)
         self._changed()
 
     async def poll(self, worker: str) -> Orders:
-        await self._watchers.until(lambda: self._store.has_orders(worker), _POLL)
+        await self._polls.setdefault(worker, Watchers()).until(lambda: self._store.has_orders(worker), _POLL)
         orders = self._store.orders(worker)
         for assignment in orders.assignments:
             assignment.row = self._datasets[assignment.prompt.source][assignment.prompt.prompt_id].to_json()
@@ -198,7 +200,7 @@ class StoreActor(Shell):
     async def summary(self, step: int, policy: int = 0) -> Summary:
         files, lane = self._files[policy], self._store.lanes[policy]
         groups = await files.groups(step)
-        link = await self._disk.run(lambda: next((k for k in files.chain.links() if k.version == step + 1), None))
+        link = files.chain.link(step + 1) or files.chain.link(step + 1, anchor=True)
         metrics: dict[str, float] = {
             **step_metrics(groups, step),
             **({"sync/bytes": link.bytes, "sync/dense_bytes": link.dense_bytes} if link else {}),
@@ -269,11 +271,11 @@ class StoreActor(Shell):
 
     # The learner
 
-    async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> pa.Table:
+    async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> Parcel:
         by_id = self._store.lanes[policy].groups
         if group_ids[0] not in by_id:
             by_id = {group.group_id: group for group in await self._files[policy].groups(step)}
-        return to_table([by_id[group_id] for group_id in group_ids], step)
+        return Parcel(to_table([by_id[group_id] for group_id in group_ids], step))
 
     async def fence(self, learner: int, policy: int = 0) -> int:
         """From now on only this incarnation of the learner may publish. Returns the chain's head."""
@@ -292,8 +294,8 @@ class StoreActor(Shell):
 
     async def wants_anchor(self, version: int, limit: float, policy: int = 0) -> bool:
         """Whether the chain is over the limit, and cannot yet be cut at this version."""
-        links = await self._disk.run(self._files[policy].chain.links)
-        return sum(k.bytes for k in links) > limit and not any(k.anchor and k.version == version for k in links)
+        chain = self._files[policy].chain
+        return await self._disk.run(lambda: chain.size > limit and chain.link(version, anchor=True) is None)
 
     async def prune(self, keep_from: int, limit: float, policy: int = 0) -> None:
         chain = self._files[policy].chain
@@ -320,3 +322,7 @@ class StoreActor(Shell):
         if self._store.failure:
             self._fail(self._store.failure)
         self._watchers.wake()
+        news, heads = self._store.news(), self._store.heads
+        for worker in self._polls.keys() & news if heads == self._told else self._polls:
+            self._polls[worker].wake()
+        self._told = heads

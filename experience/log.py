@@ -69,7 +69,9 @@ class Log:
 
 def write_table(path: Path, table: pa.Table) -> None:
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=["step", "group_id"])
+    # Dictionaries of token ids and log-probabilities take three times as long, and make the file larger.
+    options = {"use_dictionary": False, "write_page_checksum": True, "write_statistics": ["step", "group_id"]}
+    pq.write_table(table, sink, compression="zstd", **options)
     write_once(path, memoryview(sink.getvalue()))
 
 

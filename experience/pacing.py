@@ -27,4 +27,6 @@ class Pacer:
     def opened(self, unfinished: int) -> None:
         self._unfinished.append(unfinished)
         if len(self._unfinished) > 1:  # one opening is too little to go by
-            self.window = min(self._seats + max(self._unfinished), self._widest)
+            # It narrows slowly: the groups of a start all end together, and look like time to spare.
+            least = self.window - max(self._seats // 2, 1)
+            self.window = min(max(self._seats + max(self._unfinished), least), self._widest)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -103,6 +104,20 @@ def from_table(table: pa.Table) -> list[Group]:
             episodes.append(Episode(row["member"], [], outcome))
         episodes[-1].segments.append(Segment(**{name: values[index] for name, values in arrays.items()}))
     return list(groups.values())
+
+
+class Parcel:
+    """A table on its way to another process, where it arrives as the table. Ray's own way goes column by column."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._batch = table.combine_chunks().to_batches()[0].serialize()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unwrap, (pickle.PickleBuffer(self._batch),)
+
+
+def _unwrap(batch: Any) -> pa.Table:
+    return pa.Table.from_batches([pa.ipc.read_record_batch(pa.py_buffer(batch), SCHEMA)])
 
 
 def list_column(arrays: Sequence[np.ndarray], kind: pa.DataType) -> pa.ListArray:

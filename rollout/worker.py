@@ -23,6 +23,8 @@ from rollout.config import RolloutConfig, RolloutError
 from rollout.engine import Chunk, Engine, Request
 from rollout.episode import EpisodeLoop, Question
 
+_REPORT_SPACING = 0.03  # seconds, at least, between reports, so that episodes which end close together share one
+
 
 class Store(Protocol):
     """The experience store, as one worker sees it."""
@@ -170,20 +172,25 @@ class RolloutWorker:
         await episode.release()
 
     async def _send_reports(self) -> None:
+        """Sequences that are being sampled are reported once an interval, and all else as soon as may be."""
+        clock, due = asyncio.get_running_loop().time, 0.0
         while True:
             self._news.clear()
             arrived, self._next_report = self._next_report, asyncio.Event()
             report, self._returning = Report(self._versions, returned=self._returning), []
+            began, everything = clock(), clock() >= due
+            due = began + self.config.report_interval if everything else due
             for key, episode in list(self.episodes.items()):
-                if progress := episode.transcript.drain():
+                paused = episode.waiting or episode.transcript.outcome or key[0] in report.returned
+                if (everything or paused) and (progress := episode.transcript.drain()):
                     report.progress.append(progress)
                 if episode.transcript.outcome or key[0] in report.returned:
                     del self.episodes[key], self._playing[key]
                 else:
                     report.waiting += episode.waiting
-            due = asyncio.get_running_loop().time() + self.config.report_interval
             await self.store.report(report)
             arrived.set()
+            await asyncio.sleep(min(began + _REPORT_SPACING, due) - clock())
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(due):
                     await self._news.wait()
