@@ -8,6 +8,7 @@ staleness bound limits it. This is a pure state machine.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 
 _MEMORY = 6  # openings; with fewer, a run of quick groups would narrow the window just before a slow one
@@ -16,8 +17,14 @@ _MEMORY = 6  # openings; with fewer, a run of quick groups would narrow the wind
 class Pacer:
     def __init__(self, groups_per_step: int, max_staleness: int) -> None:
         self._seats, self._widest = groups_per_step, groups_per_step * (max_staleness + 1)
-        self._unfinished: deque[int] = deque(maxlen=_MEMORY)
-        self.window = self._widest  # the most groups that are outstanding
+        self._unfinished: deque[float] = deque(maxlen=_MEMORY)
+        self._cuts: deque[float] = deque(maxlen=max_staleness)  # of the window at each opening, the latest first
+        self._width = float(self._widest)
+
+    @property
+    def window(self) -> int:
+        """The most groups that are outstanding."""
+        return math.ceil(self._width)
 
     @property
     def narrowed(self) -> bool:
@@ -25,8 +32,16 @@ class Pacer:
         return self.window < self._widest
 
     def opened(self, unfinished: int) -> None:
-        self._unfinished.append(unfinished)
-        if len(self._unfinished) > 1:  # one opening is too little to go by
-            # It narrows slowly: the groups of a start all end together, and look like time to spare.
-            least = self.window - max(self._seats // 2, 1)
-            self.window = min(max(self._seats + max(self._unfinished), least), self._widest)
+        self._unfinished.append(unfinished + self._withheld(unfinished))
+        # It narrows slowly: the groups of a start all end together, and look like time to spare.
+        width = min(max(self._seats + max(self._unfinished), self._width - self._seats / 2), self._widest)
+        self._cuts.appendleft(max(self._width - width, 0.0))
+        self._width = width
+
+    def _withheld(self, unfinished: float) -> float:
+        """How many more would be unfinished, had the window not been narrowing while these were admitted."""
+        withheld = 0.0
+        for cut in self._cuts:
+            share = min(unfinished / (self._seats - cut), 1.0)
+            withheld, unfinished = withheld + share * cut, unfinished - share * (self._seats - cut)
+        return withheld
