@@ -113,7 +113,7 @@ def _message(place: str, value: Any) -> Message:
     message |= {key: value[key] for key in ("name", "tool_call_id", "reasoning_content") if value.get(key)}
     for index, call in enumerate(_typed(f"{place}.tool_calls", value.get("tool_calls") or [], list, "a list")):
         function = _function(f"{place}.tool_calls[{index}]", call)
-        arguments = function.get("arguments") or {}
+        arguments: Any = function.get("arguments") or {}
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             arguments = json.loads(arguments)  # templates expect an object, where the wire has text
         function = {"name": function["name"], "arguments": arguments}
@@ -186,7 +186,7 @@ def events(response: Json, usage: bool) -> Iterator[bytes]:
     """A response as server-sent events."""
     [choice] = response["choices"]
     message = choice["message"]
-    deltas = [{"role": "assistant", "content": ""}]
+    deltas: list[Json] = [{"role": "assistant", "content": ""}]
     deltas += [{key: message[key]} for key in ("reasoning_content", "content") if message.get(key)]
     deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", []))]
     parts: list[Json] = [{"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas]
