@@ -1,6 +1,8 @@
 """The example agent, which uses the official `openai` client, trains as it is on real Ray."""
 
+import json
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
@@ -52,3 +54,11 @@ def test_a_command_has_ratio_one_under_frozen_weights_and_its_tool_call_stays_in
             answered += 1
     assert answered
     assert offbeat.audit(tmp_path / "run").ok
+
+
+def test_a_function_learns_and_episodes_that_run_out_of_turns_are_scored(tmp_path, model):
+    env = {"agent": f"{AGENT}:solve", "limit_reward": -0.5}
+    rows, metrics = train(tmp_path, model, env, lr=1e-3, steps=10, groups=4)
+    assert [json.loads(row["info"]).get("error") for row in rows] == [None] * len(rows)
+    assert {row["reward"] for row in rows if row["finish_reason"] == "max_turns"} == {-0.5}
+    assert fmean(line["reward"] for line in metrics[-2:]) > fmean(line["reward"] for line in metrics[:2]) + 0.3
