@@ -79,7 +79,7 @@ class Draws:
             self.logged[episode] += [
                 pair for pair in zip(each["tokens"], each["versions"], strict=True) if pair[1] >= 0
             ]
-            question = Question(Assignment(episode[0], prompt, Sampling(), 0, [], row), None)
+            question = Question(Assignment(episode[0], prompt, Sampling(), 0, [], row))
             requests |= {question.seed(seed, episode[1], start): (*episode, start) for start in range(longest)}
         drawn = np.fromfile(path, DRAW)
         self.all = drawn[np.isin(drawn["seed"], list(requests))] if evaluates else drawn
