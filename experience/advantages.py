@@ -6,7 +6,7 @@ rewards give exactly 0.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -56,6 +56,9 @@ def settle(group: Group, config: GroupConfig, length_limit: int, custom: Advanta
                 continue
             for segment in episode.segments:
                 segment.loss_mask = segment.versions != NOT_SAMPLED
+                if isinstance(advantages, float):
+                    np.copyto(segment.advantages, np.float32(advantages), where=segment.loss_mask)
+                    continue
                 count = np.count_nonzero(segment.loss_mask)
                 segment.advantages[segment.loss_mask], advantages = advantages[:count], advantages[count:]
     return None
@@ -84,8 +87,10 @@ def _penalise(episode: Episode, config: GroupConfig, limit: int) -> None:
     )
 
 
-def _token_advantages(episodes: list[Episode], config: GroupConfig, custom: Advantage | None) -> list[Floats]:
-    """For each episode, a value for each sampled token."""
+def _token_advantages(
+    episodes: list[Episode], config: GroupConfig, custom: Advantage | None
+) -> Sequence[Floats | float]:
+    """For each episode, one value, or one for each sampled token."""
     if config.advantage == "per_turn":
         turns = [_turns(episode) for episode in episodes]
         returns = np.concatenate([_returns(own, config.discount) for own in turns])
@@ -93,7 +98,7 @@ def _token_advantages(episodes: list[Episode], config: GroupConfig, custom: Adva
         return [np.repeat(share, [turn.tokens for turn in own]) for share, own in zip(shares, turns, strict=True)]
     rewards = np.array([episode.outcome.reward for episode in episodes], dtype=np.float64)
     values = checked(custom, rewards, config.advantage) if custom else _BY_NAME[config.advantage](rewards)
-    return [np.full(len(episode.sampled_versions), value) for episode, value in zip(episodes, values, strict=True)]
+    return [float(value) for value in values]
 
 
 def _returns(turns: list[Turn], discount: float) -> Floats:

@@ -7,11 +7,14 @@ another worker needs to carry on with it.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from experience.records import NOT_SAMPLED, Outcome, Prompt
+
+_ARRAYS = ("tokens", "logprobs", "versions")
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,23 @@ class Report:
     progress: list[Progress] = field(default_factory=list)
     waiting: int = 0  # episodes that wait for an environment or a reward, and so leave the engine room
     returned: list[int] = field(default_factory=list)  # recalled groups, of which this report has the last tokens
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels as three arrays. Ray charges for each array, and a report may have hundreds of small ones."""
+        spans = [span for each in self.progress for span in each.spans]
+        arrays = [np.concatenate([getattr(span, name) for span in spans]) for name in _ARRAYS] if spans else []
+        shapes = [
+            ([(span.segment, len(span.tokens), span.role) for span in each.spans], vars(each) | {"spans": []})
+            for each in self.progress
+        ]
+        return _unpacked, (self.versions, self.waiting, self.returned, shapes, arrays)
+
+
+def _unpacked(versions: tuple[int, ...], waiting: int, returned: list[int], shapes: Any, arrays: Any) -> Report:
+    report, end = Report(versions, [], waiting, returned), 0
+    for spans, fields in shapes:
+        report.progress.append(progress := Progress(**fields))
+        for segment, length, role in spans:
+            own, end = slice(end, end + length), end + length
+            progress.spans.append(Span(segment, arrays[0][own], arrays[1][own], arrays[2][own], role))
+    return report

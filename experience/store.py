@@ -11,6 +11,8 @@ import heapq
 import itertools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from experience.config import StoreError
 from experience.crew import Crew, Worker
 from experience.flight import Flight
@@ -78,7 +80,7 @@ class Store:
             if flight is None or flight.episodes[progress.member].outcome:
                 continue
             self._absorb(flight, progress)
-            self.sampled_tokens += sum(int((span.versions >= 0).sum()) for span in progress.spans)
+            self.sampled_tokens += sum(int(np.count_nonzero(span.versions >= 0)) for span in progress.spans)
             worker.episodes -= progress.outcome is not None
             if progress.group_id >= 0:
                 self._changes.append(progress)

@@ -1,5 +1,7 @@
 import dataclasses
 import errno
+import pickle
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,7 +13,7 @@ from experience.files import Lease, write_once
 from experience.journal import Journal
 from experience.log import Commit, Log
 from experience.messages import Progress, Report
-from experience.records import DropReason
+from experience.records import DropReason, Outcome
 from experience.summaries import evaluation_metrics, step_metrics
 from tests.experience.driving import finish, group_of, open_store, span
 
@@ -88,6 +90,15 @@ def test_the_journal_keeps_finished_groups_and_half_sampled_episodes(tmp_path, c
     kept = [([each.versions.tolist() for each in episode.spans], episode.state) for episode in assignment.episodes]
     assert (kept, damage) == ([([[-1, 0, 0], [-1]], "a"), ([[-1]], None)], None)
     assert [episode.outcome.reward for episode in store.take(0)[0].episodes] == [0.0, 1.0]
+
+
+def test_a_report_arrives_as_it_was_sent():
+    ended = Progress(
+        3, 1, [span(-1, 0), replace(span(2, 2, 3, segment=1, token=4), role="b")], "s", Outcome("stop", 1.0)
+    )
+    for progress in [], [Progress(2, 0, restarted=True), ended, Progress(4, 0, [span(token=9), span(5, token=8)])]:
+        sent = Report((3, 1), progress, 2, [7])
+        assert repr(pickle.loads(pickle.dumps(sent))) == repr(sent)
 
 
 def test_a_damaged_journal_is_read_up_to_the_damage(tmp_path):
