@@ -29,6 +29,11 @@ def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Itera
         for source in dict.fromkeys(sources):
             rows.reward = rewards[source]
             task = build_task(loaded, [rows])
+            if not task.terms[rows.name]:
+                raise OffbeatError(
+                    f"reward: {source or 'the recipe'} has none, and `offbeat score` runs no environment, agent or "
+                    "teacher. Set `reward`, or try an environment or agent with `offbeat eval`."
+                )
             indices = [index for index, name in enumerate(sources) if name == source]
             pairs = (_attempt(rows[index], rows.place(index)) for index in indices)
             scores |= dict(zip(indices, score_rows(task, rows.name, pairs), strict=True))

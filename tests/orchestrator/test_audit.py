@@ -227,7 +227,7 @@ def test_a_flipped_bit_in_the_log_leaves_the_promises_that_read_it_unchecked(run
     group = pq.ParquetFile(path).metadata.row_group(0)
     column = next(group.column(i) for i in range(group.num_columns) if "logprobs" in group.column(i).path_in_schema)
     data = bytearray(path.read_bytes())
-    data[column.dictionary_page_offset + column.total_compressed_size // 2] ^= 1
+    data[column.data_page_offset + column.total_compressed_size // 2] ^= 1
     path.write_bytes(data)
     result = broken(run, "files", "step-000002.parquet cannot be read")
     assert [result[promise].holds for promise in ("ledger", "prompts", "staleness", "rows")] == [None] * 4

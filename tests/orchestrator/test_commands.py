@@ -89,6 +89,12 @@ def test_score_runs_the_reward_on_written_completions(recipe, tmp_path):
         printed("score", recipe, "train.jsonl")
 
 
+def test_score_refuses_a_recipe_with_no_reward(recipe, tmp_path, model_folder):
+    tries = write_lines(tmp_path / "tries.jsonl", [{"completion": "12"}])
+    with pytest.raises(offbeat.OffbeatError, match="the recipe has none"):
+        printed("score", recipe, tries, "reward=null", f"teacher={model_folder()}")
+
+
 def test_score_refuses_a_source_that_the_mixture_does_not_have(recipe, tmp_path):
     write_lines(tmp_path / "other.jsonl", [{"prompt": "p", "answer": "1"}])
     mixture = "data.train=[train.jsonl, {path: other.jsonl, name: sums, reward: math}]"
