@@ -38,7 +38,7 @@ lint: .venv/.installed-dev
 
 .venv-vllm/.installed: pyproject.toml constraints.txt
 	bash scripts/vllm-cpu/install.sh .venv-vllm $(VLLM_KERNELS)
-	grep -iE '^(ray|omegaconf|peft|math-verify|pytest|pytest-timeout|hypothesis)==' constraints.txt > .venv-vllm/pins.txt
-	.venv-vllm/bin/python $(INSTALL) --constraint .venv-vllm/pins.txt --editable '.[peft]' pytest pytest-timeout hypothesis
+	grep -iE '^(ray|omegaconf|peft|math-verify|pytest|pytest-timeout|hypothesis|selenium)==' constraints.txt > .venv-vllm/pins.txt
+	.venv-vllm/bin/python $(INSTALL) --constraint .venv-vllm/pins.txt --editable '.[peft]' pytest pytest-timeout hypothesis selenium
 	.venv-vllm/bin/python -m pip uninstall --quiet --yes triton
 	touch $@

@@ -35,7 +35,7 @@ def small_object_store():
 @pytest.fixture
 def spec(tmp_path, model_folder):
     algorithm = {"group_size": 2, "groups_per_step": 2, "max_staleness": 1}
-    recipe = write_recipe(tmp_path, model_folder(), algorithm=algorithm, run={"steps": 300})
+    recipe = write_recipe(tmp_path, model_folder(), algorithm=algorithm, run={"steps": 300}, store={"pacing": False})
     prepared, folder = prepare(load_recipe(recipe), print), RunFolder(tmp_path / "run")
     return prepared.store_spec(folder, folder.begin(prepared))
 
@@ -142,6 +142,7 @@ def test_memory_levels_off_and_nothing_spills_though_six_times_the_object_store_
             store("prune", step + 1, 0)
         memory = process.memory_info()
         sizes.append(memory.rss - memory.shared)
+    store("close")  # reports are held until the journal has them, which is up to a flush interval
     stats = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
     assert stats.spilled_bytes_total == 0 and stats.object_store_bytes_used < 10 * MB
     assert median(sizes[250:]) - median(sizes[100:150]) < 30 * MB  # a leak of either kind would add 150 MB
