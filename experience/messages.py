@@ -113,7 +113,7 @@ class Report:
         """It travels as three arrays. Ray charges for each array, and a report may have hundreds of small ones."""
         spans = [span for each in self.progress for span in each.spans]
         arrays = [np.concatenate([getattr(span, name) for span in spans]) for name in _ARRAYS] if spans else []
-        shapes = [
+        shapes: list[Any] = [
             ([(span.segment, len(span.tokens), span.role) for span in each.spans], vars(each) | {"spans": []})
             for each in self.progress
         ]
