@@ -20,6 +20,7 @@ from tests.runs import episodes, read_lines
 ENDS_JOB = ("store", "controller", "machine")
 MOST_LOST = 0.02
 DELAY = 0.5  # seconds beyond its interval that a report or a flush may take, on a machine with every core busy
+IN_HAND = 2  # tokens of a sequence that a move may cut off: one on its way out of the engine, and the next pass's
 LONG_LIVED = 100  # steps
 MOST_GROWTH = 0.05
 
@@ -75,9 +76,11 @@ def _tokens(job: Job, recipe: Recipe, kills: list[Kill]) -> Iterator[Finding]:
     draws = job.draws(recipe.rollout.max_new_tokens, recipe.run.seed)
     again = sum(draws.again(kill.kept, kill.over) for kill in kills)
     yield not again, f"tokens in the journal or the log at a kill that were sampled again: {again}"
-    lost = draws.lost()
-    share = len(lost) / len(draws.all)
-    yield share < MOST_LOST, f"tokens lost: {len(lost):,} of {len(draws.all):,} drawn, {share:.2%}"
+    lost, moved = draws.lost(), draws.all[draws.moved()]
+    share = (len(lost) + len(moved)) / len(draws.all)
+    yield share < MOST_LOST, f"tokens lost: {len(lost) + len(moved):,} of {len(draws.all):,} drawn, {share:.2%}"
+    most = max(Counter(moved[["pid", "seed"]].tolist()).values(), default=0)
+    yield most <= IN_HAND, f"lost in moves to idle workers: {len(moved)} tokens, at most {most} of a sequence"
 
     # A lost token is put down to the kill that explains it best: of its own worker, or of the job.
     report = recipe.rollout.report_interval

@@ -94,8 +94,22 @@ class Draws:
             held |= (self.group == episode[0]) & (self.member == episode[1]) & (self.place < kept.count(episode))
         return int((later & held).sum())
 
+    def moved(self):
+        """Which draws were of a pass that a move cut off: another worker drew the place again, and theirs lived on."""
+        alive = dict(zip(self.all["pid"].tolist(), self.all["time"].tolist(), strict=True))
+        moved, before = np.zeros(len(self.all), bool), {}
+        for index, key in enumerate(zip(self.group.tolist(), self.member.tolist(), self.place.tolist(), strict=True)):
+            if key in before:
+                first, second = self.all[before[key]], self.all[index]
+                moved[before[key]] = first["pid"] != second["pid"] and alive[first["pid"]] > second["time"]
+            before[key] = index
+        return moved
+
     def lost(self):
-        """The draws that are not in the log. Raises unless the log has the last draw of every place, and no other."""
+        """The draws that are not in the log, less those that a move cut off.
+
+        Raises unless the log has the last draw of every place, and no other.
+        """
         keys = zip(self.group.tolist(), self.member.tolist(), self.place.tolist(), strict=True)
         last = {key: index for index, key in enumerate(keys)}
         pairs = list(zip(self.all["token"].tolist(), self.all["version"].tolist(), strict=True))
@@ -105,4 +119,4 @@ class Draws:
                 index = last[*episode, place]
                 assert pairs[index] == pair, f"episode {episode}, token {place}: the log has no engine's last draw"
                 lost[index] = False
-        return self.all[lost]
+        return self.all[lost & ~self.moved()]
