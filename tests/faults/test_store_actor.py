@@ -18,6 +18,7 @@ from experience.records import Outcome, Turn
 from orchestrator.preparation import prepare
 from orchestrator.recipe import load_recipe
 from orchestrator.run_folder import RunFolder
+from tests.clusters import until
 from tests.runs import episodes, write_recipe
 from weight_sync.chain import Chain
 
@@ -142,7 +143,11 @@ def test_memory_levels_off_and_nothing_spills_though_six_times_the_object_store_
             store("prune", step + 1, 0)
         memory = process.memory_info()
         sizes.append(memory.rss - memory.shared)
-    store("close")  # reports are held until the journal has them, which is up to a flush interval
-    stats = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
-    assert stats.spilled_bytes_total == 0 and stats.object_store_bytes_used < 10 * MB
+
+    def stats():
+        return get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
+
+    # Ray frees objects in batches, and the store holds a report until the journal has it.
+    until(lambda: stats().object_store_bytes_used < 10 * MB, stats, timeout=5)
+    assert stats().spilled_bytes_total == 0
     assert median(sizes[250:]) - median(sizes[100:150]) < 30 * MB  # a leak of either kind would add 150 MB
