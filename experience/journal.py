@@ -114,7 +114,7 @@ def _decode(data: bytes) -> list[Event]:
         match fields.pop("kind"):
             case "admitted":
                 nested = {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])}
-                fields["floors"] = tuple(fields["floors"]) if "floors" in fields else (fields.pop("floor"),)  # format 1
+                fields["floors"] = tuple(fields["floors"]) if "floors" in fields else (fields.pop("floor"),)  # one lane
                 events.append(Admitted(**fields | nested))
             case "dropped":
                 events.append(Dropped(fields["group_id"], DropReason(fields["reason"]), fields.get("lane", 0)))

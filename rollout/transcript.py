@@ -65,7 +65,7 @@ class Transcript:
     def __init__(self, progress: Progress) -> None:
         self.group_id, self.member = progress.group_id, progress.member
         self.state = State(**json.loads(progress.state or "{}"))
-        self.state.speakers = self.state.speakers or [""] * len(self.state.turns)  # format 1 has none
+        self.state.speakers = self.state.speakers or [""] * len(self.state.turns)  # a journal may lack them
         self.outcome: Outcome | None = None
         self._segments = [
             _Segment(span.role, span.tokens.tolist(), span.logprobs.tolist(), span.versions.tolist(), len(span.tokens))
