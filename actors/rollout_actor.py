@@ -17,6 +17,8 @@ from rollout.engines import choose_engine, open_engine
 from rollout.worker import RolloutWorker, Served
 from weight_sync.chain import Link
 
+_PART_TIMEOUT = 600.0  # seconds
+
 
 class RolloutActor(Shell):
     def __init__(self, name: str) -> None:

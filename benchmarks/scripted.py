@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 
 from experience.messages import Assignment, Orders, Progress, Report, Span
 from experience.records import NOT_SAMPLED, Outcome, Turn
@@ -117,7 +118,8 @@ class ScriptedWorker:
             self._groups = deque(each for each in self._groups if each[0] not in orders.recalled)
         if (head := orders.heads[0]) > self._version:
             for link in await self._store.route.remote(self._version, head):
-                await asyncio.gather(*await self._store.parts.remote(link))
+                # Several workers share this process, and awaiting one object in several tasks has been seen to hang.
+                await asyncio.to_thread(ray.get, await self._store.parts.remote(link))
             self._version = head
         return list(orders.recalled)
 
