@@ -11,11 +11,13 @@ from actors.env_actor import EnvClient
 from actors.model_copy import local_model
 from actors.shell import Shell, import_models
 from actors.specs import EngineSpec, RolloutSpec
+from actors.waiting import within
 from experience.messages import Orders, Report
 from rollout.chat import Chat
 from rollout.engines import choose_engine, open_engine
 from rollout.worker import RolloutWorker, Served
 from weight_sync.chain import Link
+from weight_sync.config import WeightsError
 
 _PART_TIMEOUT = 600.0  # seconds
 
@@ -65,7 +67,18 @@ class _StoreLine:
         return await self._call("route", have, want, self._lane)
 
     async def parts(self, link: Link) -> list[bytes]:
-        return list(await asyncio.gather(*await self._call("parts", link, self._lane)))
+        """They are fetched side by side. A worker that waited for ever would hold its share of the groups."""
+        arrivals = [asyncio.ensure_future(part) for part in await self._call("parts", link, self._lane)]
+        try:
+            return [await within(_PART_TIMEOUT, arrival) for arrival in arrivals]
+        except TimeoutError:
+            raise WeightsError(
+                f"A part of version {link.version} did not arrive within {_PART_TIMEOUT:g} s of the one before. "
+                "Check the network between this node and the store's."
+            ) from None
+        finally:
+            for arrival in arrivals:
+                arrival.cancel()
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
