@@ -68,12 +68,13 @@ class _StoreLine:
 
     async def parts(self, link: Link) -> list[bytes]:
         """They are fetched side by side. A worker that waited for ever would hold its share of the groups."""
-        arrivals = [asyncio.ensure_future(part) for part in await self._call("parts", link, self._lane)]
+        arrivals: list[asyncio.Future[bytes]] = []
         try:
+            arrivals += map(asyncio.ensure_future, await within(_PART_TIMEOUT, self._call("parts", link, self._lane)))
             return [await within(_PART_TIMEOUT, arrival) for arrival in arrivals]
         except TimeoutError:
             raise WeightsError(
-                f"A part of version {link.version} did not arrive within {_PART_TIMEOUT:g} s of the one before. "
+                f"A part of version {link.version} did not arrive within {_PART_TIMEOUT:g} s. "
                 "Check the network between this node and the store's."
             ) from None
         finally:

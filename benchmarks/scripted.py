@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import ray
 
 from experience.messages import Assignment, Orders, Progress, Report, Span
 from experience.records import NOT_SAMPLED, Outcome, Turn
@@ -118,10 +117,16 @@ class ScriptedWorker:
             self._groups = deque(each for each in self._groups if each[0] not in orders.recalled)
         if (head := orders.heads[0]) > self._version:
             for link in await self._store.route.remote(self._version, head):
-                # Several workers share this process, and awaiting one object in several tasks has been seen to hang.
-                await asyncio.to_thread(ray.get, await self._store.parts.remote(link))
+                async with _fetching(asyncio.get_running_loop()):
+                    await asyncio.gather(*await self._store.parts.remote(link))
             self._version = head
         return list(orders.recalled)
+
+
+@functools.cache
+def _fetching(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    """A real worker has its process to itself. Where several fetched one object at once, one of them could hang."""
+    return asyncio.Lock()
 
 
 def _sampled(assignment: Assignment) -> int:
