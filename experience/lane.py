@@ -67,9 +67,8 @@ class Lane:
             self._unused, self._unscored = self._unused + 1, 0  # it was scored, for others
             return DropReason.UNUSED
         reason = settle(group, self.config, length_limit, self._advantage)
-        self._unused = (
-            self._unused if reason is DropReason.UNSCORED else 0
-        )  # or a policy that always fails would run on
+        if reason is not DropReason.UNSCORED:  # or a policy that always fails would run on
+            self._unused = 0
         self._unscored = self._unscored + 1 if reason is DropReason.UNSCORED else 0
         self._filtered = self._filtered + 1 if reason else 0
         if reason is None:

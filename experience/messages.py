@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from experience.records import NOT_SAMPLED, Outcome, Prompt
+from experience.records import Outcome, Prompt
 
 _ARRAYS = ("tokens", "logprobs", "versions")
 
@@ -74,10 +74,6 @@ class Progress:
             else spans[0]
             for segment, spans in by_segment.items()
         ]
-
-    @property
-    def newest_version(self) -> int:
-        return max((int(span.versions.max(initial=NOT_SAMPLED)) for span in self.spans), default=NOT_SAMPLED)
 
 
 @dataclass

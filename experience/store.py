@@ -191,8 +191,7 @@ class Store:
     def evaluated(self, name: str) -> list[Group]:
         flights = [self._flights.pop(group_id) for group_id in self._evaluations.pop(name)]
         self.held_bytes -= sum(flight.bytes for flight in flights)
-        if self.lanes:
-            self.announce(0)
+        self.announce(0)  # lets through the versions that waited for the evaluation
         return [flight.whole() for flight in flights]
 
     # Scheduling

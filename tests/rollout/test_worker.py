@@ -51,6 +51,10 @@ def syncing_engine(**settings):
     return engine
 
 
+def newest_version(progress):
+    return max((span.versions.max(initial=-1) for span in progress.spans), default=-1)
+
+
 def served(engine):
     weights = weights_at(0)
     for _, patches in engine.updates:
@@ -63,7 +67,7 @@ def test_a_late_worker_catches_up_in_one_update_of_bounded_size_before_it_report
     engine, store = syncing_engine(), MemoryStore(assignment(), chain=chain_to(tmp_path, head), head=head)
     asyncio.run(serve(make_worker(engine, store)))
     ((version, patches),) = engine.updates
-    assert version == store.reports[0].versions[0] == store.episodes[0, 0].newest_version == head
+    assert version == store.reports[0].versions[0] == newest_version(store.episodes[0, 0]) == head
     assert served(engine) == [1] * head + [0] * (SIZE - head)
     assert sum(each.values.nbytes + (0 if each.indices is None else each.indices.nbytes) for each in patches) <= 1200
 
@@ -78,7 +82,7 @@ def test_generation_goes_on_while_a_version_is_fetched(tmp_path):
     async def script():
         await until(lambda: worker.tokens_sampled)
         store.head = 2
-        await until(lambda: store.reports[-1].versions == (2,) and store.episodes[0, 0].newest_version == 2)
+        await until(lambda: store.reports[-1].versions == (2,) and newest_version(store.episodes[0, 0]) == 2)
 
     engine, store = syncing_engine(delay=0.002), Slow(assignment(max_new_tokens=500), chain=chain_to(tmp_path, 2))
     worker = make_worker(engine, store, report_interval=0.01)
