@@ -37,9 +37,9 @@ class LearnerActor(Shell):
         self._model: ModelConfig = await local_model(spec.model, store)
         self._teacher = await local_model(spec.teacher, store) if spec.teacher else None
         self._saving: Future[Any] | None = None
-        with socket.socket() as probe:
-            probe.bind((node, 0))
-            return f"{node}:{probe.getsockname()[1]}"
+        self._port = socket.socket()
+        self._port.bind((node, 0))
+        return f"{node}:{self._port.getsockname()[1]}"
 
     async def start(self, rank: int, world: int, rendezvous: str, threads: int, gpus: float) -> None:
         def build() -> None:
@@ -59,12 +59,13 @@ class LearnerActor(Shell):
                 seed=spec.seed,
                 rank=rank,
                 world=world,
-                rendezvous=rendezvous if world > 1 else None,
+                rendezvous=rendezvous if rank else self._port,
                 device="cuda" if gpus else "cpu",
                 teacher=self._teacher,
             )
 
-        await self._work("load", build)
+        with self._port:
+            await self._work("load", build)
 
     async def begin(self, step: int, settings: StepSettings) -> None:
         objective = settings.objective.load() if settings.objective else None

@@ -26,7 +26,7 @@ from learner.in_place import accumulate_in_place
 from learner.objectives import Loss, Objective
 from learner.optimizer import Optimizer, assign, hidden_matrices
 from learner.policy import Policy
-from learner.ranks import Ranks
+from learner.ranks import Ranks, Rendezvous
 from learner.state import StateFiles
 from learner.swap import Swap
 from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
@@ -46,7 +46,7 @@ class Learner:
         seed: int = 0,
         rank: int = 0,
         world: int = 1,
-        rendezvous: str | None = None,
+        rendezvous: Rendezvous = None,
         device: str = "cpu",
         teacher: ModelConfig | None = None,
     ) -> None:

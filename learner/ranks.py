@@ -17,9 +17,12 @@ from torch.distributed.tensor import DTensor, Shard
 
 from learner.config import LearnerError
 
+# Rank 0's host:port. Rank 0 may give the bound socket instead: a port that was only seen to be free can be taken.
+Rendezvous = str | socket.socket | None
+
 
 class Ranks:
-    def __init__(self, rank: int, world: int, rendezvous: str | None, device: str, timeout: float) -> None:
+    def __init__(self, rank: int, world: int, rendezvous: Rendezvous, device: str, timeout: float) -> None:
         self.rank, self.world, self.device = rank, world, torch.device(device)
         self.gpu = self.device.type == "cuda"
         self.background = None  # for collectives off the training thread
@@ -32,12 +35,15 @@ class Ranks:
             torch.cuda.set_device(self.device)
         if world == 1:
             return
+        bound = None
+        if isinstance(rendezvous, socket.socket):
+            bound, rendezvous = rendezvous, "{}:{}".format(*rendezvous.getsockname())
         host, _, port = (rendezvous or "").rpartition(":")
         if not (host and port.isdigit()):
             raise LearnerError(f"{world} learner ranks cannot meet at {rendezvous!r}. Give rank 0's host:port.")
         wait = timedelta(seconds=timeout)
         try:
-            store = _meet(host.strip("[]"), int(port), rank, world, wait)
+            store = _meet(host.strip("[]"), int(port), rank, world, wait, bound)
             backend = "cpu:gloo,cuda:nccl" if self.gpu else "cpu:gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=wait)
         except (OSError, RuntimeError) as error:
@@ -111,10 +117,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def _meet(host: str, port: int, rank: int, world: int, wait: timedelta) -> dist.Store:
+def _meet(host: str, port: int, rank: int, world: int, wait: timedelta, bound: socket.socket | None) -> dist.Store:
     """Listen on the given address alone: left to itself, torch listens on every interface."""
     if host in ("localhost", "::1") or host.startswith("127."):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family).detach() if rank == 0 else None
+    listener = None
+    if rank == 0:
+        bound = bound or socket.create_server((host, port), family=family)
+        bound.listen()
+        listener = bound.detach()
     return dist.TCPStore(host, port, world, rank == 0, wait, master_listen_fd=listener)

@@ -6,6 +6,7 @@ Only the head sees the `hidden` folder: the other nodes run in a mount namespace
 import contextlib
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -33,9 +34,16 @@ signal.pause()
 """
 
 
+# Above Ray's workers' ports and below those that the system hands out, so that none is taken before Ray binds it.
+_PORTS = iter(random.SystemRandom().sample(range(20_000, 32_000), 1000))
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same twice."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no free port is left")
 
 
 def until(condition, what, timeout=90):

@@ -56,18 +56,18 @@ TRAINING = {
 }
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def held_port():
+    port = socket.socket()
+    port.bind(("127.0.0.1", 0))
+    return port
 
 
-def play(folder, rank, world, ports, device="cpu"):
+def play(folder, rank, world, places, device="cpu"):
     """What one rank does. `folder` holds the models, and the checkpoint of the world of two once that has run."""
-    seen, ports = {}, iter(ports)
+    seen, places = {}, iter(places)
 
     def start(name="tied", dtype="float32", lora=0, taught=False):
-        placement = {"rank": rank, "world": world, "rendezvous": f"127.0.0.1:{next(ports)}", "device": device}
+        placement = {"rank": rank, "world": world, "rendezvous": next(places), "device": device}
         teacher = ModelConfig(str(folder / "experts")) if taught else None
         return learner_of(folder / name, dtype, lora, teacher=teacher, **placement)
 
@@ -136,10 +136,14 @@ def play(folder, rank, world, ports, device="cpu"):
 
 
 def spawn(folder, world, device="cpu"):
-    ports = [str(free_port()) for _ in range(20)]
+    ports = [held_port() for _ in range(20)]
+    files, addresses = [port.fileno() for port in ports], ["{}:{}".format(*port.getsockname()) for port in ports]
     command = [sys.executable, "-m", "tests.learner.test_ranks", str(folder), str(world), device]
     root = Path(__file__).parents[2]
-    ranks = [subprocess.Popen([*command, str(rank), *ports], cwd=root, env=os.environ) for rank in range(world)]
+    ranks = [subprocess.Popen([*command, "0", *map(str, files)], cwd=root, env=os.environ, pass_fds=files)]
+    ranks += [subprocess.Popen([*command, str(rank), *addresses], cwd=root, env=os.environ) for rank in range(1, world)]
+    for port in ports:
+        port.close()
     try:
         assert [process.wait(240) for process in ranks] == [0] * world
     finally:
@@ -166,7 +170,7 @@ def seen(folder):
     two = spawn(folder, 2)
     Checkpoints(folder / "checkpoints").publish(1)
     (folder / "parts").write_bytes(pickle.dumps([part for rank in two for part in rank["first parts"]]))
-    return {1: [play(folder, 0, 1, [0] * 20)], 2: two, 3: spawn(folder, 3)}
+    return {1: [play(folder, 0, 1, [None] * 20)], 2: two, 3: spawn(folder, 3)}
 
 
 @pytest.mark.parametrize("world", [2, 3])
@@ -231,7 +235,7 @@ def test_sharded_mixed_precision_is_near_the_naive_gradient(seen, folder):
 
 def test_a_rank_that_never_comes_ends_in_an_error(folder):
     with pytest.raises(LearnerError, match="rank 0 of 2 did not meet"):
-        Learner(*configs(folder / "tied"), settings(timeout=1.0), world=2, rendezvous=f"127.0.0.1:{free_port()}")
+        Learner(*configs(folder / "tied"), settings(timeout=1.0), world=2, rendezvous=held_port())
 
 
 @pytest.mark.gpu
@@ -260,5 +264,6 @@ def test_on_two_gpus_the_gradient_is_near_the_naive_one(tmp_path):
 
 if __name__ == "__main__":
     place, size, kind, own, *meetings = sys.argv[1:]
+    meetings = [socket.socket(fileno=int(each)) for each in meetings] if own == "0" else meetings
     result = play(Path(place), int(own), int(size), meetings, f"cuda:{own}" if kind == "cuda" else kind)
     (Path(place) / f"seen-{own}").write_bytes(pickle.dumps(result))
