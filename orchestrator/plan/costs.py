@@ -15,11 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.plan.history import History, Request
+from orchestrator.plan.history import History, Interval, Request
 from orchestrator.plan.workload import learner_tokens
 from orchestrator.schema import Recipe
 
 Floats = NDArray[np.float64]
+
+_FEW_REPLIES = 10  # fewer say little
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,9 @@ class Costs:
 
 
 def fit(history: History, recipe: Recipe) -> Costs:
-    equations = [_equations(own, recipe) for own in history.requests.values()]
+    equations = [_equations(own, recipe, history.complete) for own in history.requests.values()]
     terms, seconds = (np.concatenate(each) for each in zip(*equations, strict=True))
-    weights = 1 / np.sqrt(np.maximum(terms[:, 0], 1))  # a reply's noise grows with its passes
-    engine_pass, row, prefill, pause = nonnegative_fit(terms * weights[:, None], seconds * weights)
+    engine_pass, row, prefill, pause = _engine_fit(terms, seconds)
 
     steps, ranks, share = history.steps, recipe.learner.fewest, recipe.learner.share_prefixes
     work = [(sum(learner_tokens(batch, ranks, share) for batch in step.batches), len(step.batches)) for step in steps]
@@ -92,31 +93,49 @@ def nonnegative_fit(terms: Floats, targets: Floats) -> list[float]:
     return list(best.tolist())
 
 
-def _equations(requests: Sequence[Request], recipe: Recipe) -> tuple[Floats, Floats]:
+def _engine_fit(terms: Floats, seconds: Floats) -> list[float]:
+    """A busy engine's batch hardly varies, so only its few replies in small batches tell a pass's cost from a row's.
+
+    They would be drowned. So errors are relative to a reply's time, and each doubling of the batch has a like say.
+    """
+    terms = terms.copy()
+    terms[:, 2] += terms[:, 1]  # a row costs what a prefilled token does, and then more
+    passes = terms[:, 0]
+    sizes = np.log2(np.maximum(terms[:, 1] / passes, 1)).astype(int)
+    say, expected = np.sqrt(passes / (np.bincount(sizes)[sizes] + _FEW_REPLIES)), passes
+    for _ in range(3):
+        weights = say / np.maximum(expected, 1e-9)
+        costs = np.array(nonnegative_fit(terms * weights[:, None], seconds * weights))
+        expected = terms @ costs
+    costs[1] += costs[2]
+    return list((costs * seconds.sum() / max(expected.sum(), 1e-9)).tolist())  # the run's total time is kept
+
+
+def _equations(requests: Sequence[Request], recipe: Recipe, complete: Interval) -> tuple[Floats, Floats]:
     """For each of one worker's replies: its passes, their rows, the tokens prefilled and the updates; its seconds."""
     requests = sorted(requests, key=lambda request: request.first)
-    asked, first, last = np.array([(each.asked, each.first, each.last) for each in requests]).T - requests[0].first
-    tokens = np.array([each.leg.tokens for each in requests])
-    # One that waited for a seat, or for the engine's first and slowest pass, counts from its first token.
-    ahead = np.searchsorted(np.sort(asked), asked, "right") - np.searchsorted(np.sort(last), asked, "right")
-    late = (ahead > recipe.rollout.concurrency) | (asked < 0)
-    begun, passes = np.where(late, first, asked), tokens - late
-    seconds = last - begun
+    # A reply counts from its first token. Before that it waited for a seat or for a pass to end, which cost nothing.
+    first, last = np.array([(each.first, each.last) for each in requests]).T - requests[0].first
+    passes, seconds = np.array([each.leg.tokens for each in requests]) - 1, last - first
 
-    times = np.concatenate([begun, last])
+    times = np.concatenate([first, last])
     order = np.argsort(times, kind="stable")
     running = np.cumsum(np.repeat([1, -1], len(requests))[order])
     area = np.concatenate([[0], np.cumsum(running[:-1] * np.diff(times[order]))])
-    batch = (np.interp(last, times[order], area) - np.interp(begun, times[order], area)) / np.maximum(seconds, 1e-9)
+    batch = (np.interp(last, times[order], area) - np.interp(first, times[order], area)) / np.maximum(seconds, 1e-9)
 
     prefills, recomputed = _prefills(requests, recipe.rollout.keep_cache)
     # Tokens of one pass are stamped a little apart, so the window is moved by half of the shortest pass.
     shift = 0.5 * float(np.quantile(seconds / np.maximum(passes, 1), 0.1))
     so_far = np.concatenate([[0], np.cumsum(prefills)])
-    prefilled = so_far[np.searchsorted(first, last + shift)] - so_far[np.searchsorted(first, begun + shift)]
+    before, through = np.searchsorted(first, first + shift), np.searchsorted(first, last + shift)
+    prefilled = so_far[through] - so_far[before]
+    rows = passes * batch + through - before  # a reply that began meanwhile had a row for its first token too
     again = [sum(recomputed[version] for version in list(each.versions)[1:]) for each in requests]
     updates = [len(each.versions) - 1 for each in requests]
-    return np.column_stack([passes, passes * batch, prefilled + again, updates])[passes > 0], seconds[passes > 0]
+    known = np.array([complete[0] <= each.first and each.last <= complete[1] for each in requests])
+    counted = (passes > 0) & known if known.sum() >= _FEW_REPLIES else passes > 0
+    return np.column_stack([passes, rows, prefilled + again, updates])[counted], seconds[counted]
 
 
 def _prefills(requests: Sequence[Request], keep_cache: bool) -> tuple[list[int], Counter[int]]:

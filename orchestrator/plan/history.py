@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,7 @@ class Step:
 class History:
     groups: list[Cast] = field(default_factory=list)  # dropped ones too
     requests: dict[str, list[Request]] = field(default_factory=lambda: defaultdict(list))  # by worker
+    complete: Interval = (-math.inf, math.inf)  # outside it, engines also served groups that were not read
     steps: list[Step] = field(default_factory=list)  # without the first, which warms up
     syncs: list[Interval] = field(default_factory=list)
     step_seconds: list[float] = field(default_factory=list)
@@ -118,11 +120,19 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
             f"{folder.experience}: its episodes have no timings, as in runs of earlier releases. Train on with "
             f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
         )
+    if all(each.leg.tokens < 2 for own in history.requests.values() for each in own):
+        raise OffbeatError(
+            f"{folder.root}: no reply has two tokens, so no pass can be timed. Plan from longer replies."
+        )
     if len(history.steps) < 2 or not history.groups:
         raise OffbeatError(
             f"{folder.timeline} is missing, or covers too few of the run's steps. Train on with "
             f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
         )
+    # A group that the log lacks was admitted at one of the last `max_staleness` versions, or at the newest.
+    behind = min(algorithm.max_staleness + 1, len(history.steps))
+    end = math.inf if count >= recipe.run.steps else history.steps[-behind].published
+    history.complete = history.steps[0].ready if numbers[0] > start else -math.inf, end
     return history
 
 

@@ -1,6 +1,7 @@
 """The planner: its simulation against arithmetic, its fit against an engine of known costs, and a real run's files."""
 
 import json
+import math
 import random
 import shutil
 import subprocess
@@ -141,13 +142,14 @@ def test_the_best_split_follows_the_work(devices, worker):
     assert (best.rollout_workers * worker, best.learner_workers) == (devices * 3 // 4, devices // 4)
 
 
-def test_the_fit_recovers_the_costs_of_an_engine_stepped_pass_by_pass():
+def stepped(arrivals, slowness=lambda number: 1.0):
+    """The history of an engine of known costs, pass by pass. `arrivals` gives each pass's chance of a new request."""
     chance, history, now, running = random.Random(0), History(), 0.0, []
     for number in range(3000):
         new = [{"asked": now, "left": (n := chance.randint(5, 60)), "tokens": n, "prompt": chance.randint(10, 200)}]
-        new = new if chance.random() < (0.9 if number // 300 % 2 else 0.1) else []
+        new = new if chance.random() < arrivals(number) else []
         running += new
-        now += 0.004 + 0.0002 * len(running) + 0.00003 * sum(each["prompt"] for each in new)
+        now += slowness(number) * (0.004 + 0.0002 * len(running) + 0.00003 * sum(each["prompt"] for each in new))
         for each in running:
             each.setdefault("first", now)
             each["left"] -= 1
@@ -157,15 +159,32 @@ def test_the_fit_recovers_the_costs_of_an_engine_stepped_pass_by_pass():
                 request = Request(group, each["asked"], each["first"], now, each["prompt"], leg, None, versions)
                 history.requests["w"].append(request)
         running = [each for each in running if each["left"]]
+    history.complete = 0.0, min((each["asked"] for each in running), default=now)
     for step in range(10):
         batches = [[[script(chance.randint(10, 90))]] for _ in range(step % 3 + 1)]
         start, seconds = 10.0 * step, sum(0.05 + 0.002 * (5 + batch[0][0].learned) for batch in batches)
         end = start + 0.01 + seconds
         history.steps.append(Step(batches, start, [(start + 0.01, end)], (end + 0.02, end + 0.32), end + 0.42))
         history.syncs.append((end + 0.43, end + 0.47))
-    costs = fit(history, load_recipe({"model": "m", "data": "d.jsonl", "reward": "math"}))
+    return history
+
+
+def fitted(history):
+    return fit(history, load_recipe({"model": "m", "data": "d.jsonl", "reward": "math"}))
+
+
+def test_the_fit_recovers_the_costs_of_an_engine_stepped_pass_by_pass():
+    costs = fitted(stepped(lambda number: 0.9 if number // 300 % 2 else 0.1))
     expected = Costs(0.004, 0.0002, 0.00003, 0, 0.05, 0.01, 0.05, 0.002, 0.02, 0.3, 0, 0.1)
     assert vars(costs) == pytest.approx(vars(expected), rel=0.1)
+
+
+def test_an_engine_that_is_nearly_always_full_still_shows_what_a_pass_costs():
+    def slowness(number):  # a neighbour takes some of its core whenever it is at its fullest
+        return 1.3 if number < 2700 and number // 150 % 2 else 1.0
+
+    costs = fitted(stepped(lambda number: 0.1 if number >= 2700 else 1.0 if number // 150 % 2 else 0.75, slowness))
+    assert costs.engine_pass == pytest.approx(0.004, rel=0.2)
 
 
 TWO_TURNS = """
@@ -198,6 +217,14 @@ def test_a_real_run_gives_its_lengths_and_its_waits(run):
     assert sorted(read) == sorted((len(row["tokens"]), sum(row["loss_mask"])) for row in later)
     assert all(len(each.legs) == 2 and each.legs[1].wait >= 0.1 for each in scripts)
     assert {each.legs[1].fresh for each in scripts} <= {8, 9}  # "go on" in its template, and any missing <eos>
+
+
+def test_the_fit_leaves_out_replies_whose_neighbours_are_not_in_the_log(run):
+    folder = RunFolder.open(run)
+    assert read_history(folder, folder.read_recipe()).complete == (-math.inf, math.inf)
+    recipe = load_recipe(folder.recipe, ["run.steps=20", "algorithm.max_staleness=2"])  # as if it had been stopped
+    stopped = read_history(folder, recipe)
+    assert stopped.complete == (-math.inf, stopped.steps[-3].published)
 
 
 def test_the_command_labels_what_is_simulated_and_loads_neither_torch_nor_ray(run):
