@@ -12,6 +12,7 @@ import dataclasses
 import json
 import os
 import platform
+import re
 import shutil
 import statistics
 import subprocess
@@ -203,6 +204,14 @@ def train(
     shutil.rmtree(folder, ignore_errors=True)
     command = [*OFFBEAT, "train", recipe, f"run.dir={folder}", *overrides]
     return Trained(folder, time.time(), execute(command, folder.with_name(f"{folder.name}.log"), env=env, watch=watch))
+
+
+def role_of(process: psutil.Process) -> str:
+    """Of a process that the controller started."""
+    command = " ".join(process.cmdline())
+    if found := re.match(r"ray::offbeat (learner|rollout|store|env)", command):
+        return found[1]
+    return "env" if "envs.child" in command else "ray"
 
 
 def peer_python(name: str, requirements: Sequence[str], *, torch: bool = True) -> Path:

@@ -12,6 +12,7 @@ PARTS = ("delays", "no_delays")
 SCHEDULES = {
     "asynchronous": [],
     "synchronous": ["algorithm.max_staleness=0", "learner.stream=false", "learner.threads=2", "rollout.threads=2"],
+    "asynchronous, cache kept": ["rollout.keep_cache=true"],  # other work: old keys and values serve new weights
 }
 _ROLES = ("learner", "rollout", "env", "store", "controller", "ray")
 
@@ -24,15 +25,17 @@ def run(options: Options) -> list[Table]:
 
     def take(part: str, schedule: str, repeat: int) -> Sample:
         overrides = [*SCHEDULES[schedule], *["env.options.step_seconds=0"] * (part == "no_delays")]
-        return work.run(options.out / f"{part}-{schedule}-{repeat}", steps[part], repeat, overrides)
+        return work.run(
+            options.out / f"{part}-{list(SCHEDULES).index(schedule)}-{repeat}", steps[part], repeat, overrides
+        )
 
     for part in filter(options.wants, PARTS):
         sides = {schedule: functools.partial(take, part, schedule) for schedule in SCHEDULES}
-        taken = alternate(options, part, sides, options.times(1))
+        taken = alternate(options, part, sides, options.times(3))
         require_same_work(*taken.values())
         for schedule, samples in taken.items():
             name, seconds = [part.replace("_", " ").capitalize(), schedule], spread(samples, "seconds")
-            faster = spread(taken["synchronous"], "seconds") / seconds if schedule == "asynchronous" else None
+            faster = spread(taken["synchronous"], "seconds") / seconds if schedule != "synchronous" else None
             over_t = spread(samples, "seconds", 1 / work.step_seconds)
             rows.append([*name, seconds, over_t, faster, spread(samples, "busy", 100), spread(samples, "lag")])
             used = [each["cpu"] for each in samples if each["cpu"]]

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import json
 import random
-import re
 import shutil
 import time
 from collections import defaultdict
@@ -24,7 +23,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from benchmarks import long_tail_env
-from benchmarks.harness import BenchmarkError, Options, Sample, sample, train
+from benchmarks.harness import BenchmarkError, Options, Sample, role_of, sample, train
 from benchmarks.long_tail_env import MOST_TOKENS, Draw
 from orchestrator.plan import WARM_UP
 from orchestrator.recorder import read_lines
@@ -132,7 +131,7 @@ class _Meter:
             used: defaultdict[str, float] = defaultdict(float)
             for process in [controller, *controller.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
-                    role = "controller" if process == controller else _role(" ".join(process.cmdline()))
+                    role = "controller" if process == controller else role_of(process)
                     used[role] += sum(process.cpu_times()[:2])
             self._looks.append((time.monotonic(), used))
 
@@ -143,12 +142,6 @@ class _Meter:
         (began, before), (ended, after) = self._looks
         step = fmean(line["time/step"] for line in read_lines(self._metrics)[WARM_UP:])
         return {role: (after[role] - before[role]) / (ended - began) * step for role in after}
-
-
-def _role(command: str) -> str:
-    if found := re.match(r"ray::offbeat (learner|rollout|store|env)", command):
-        return found[1]
-    return "env" if "envs.child" in command else "ray"
 
 
 def _size_model(folder: Path) -> Sample:

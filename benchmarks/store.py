@@ -22,6 +22,7 @@ import numpy as np
 import ray
 
 from actors.cluster import local_ray
+from actors.shell import collect_seldom
 from actors.specs import StoreSpec
 from actors.store_actor import StoreActor
 from benchmarks.harness import ROOT, BenchmarkError, Options, Sample, Table, alternate, peer_python, spread
@@ -82,6 +83,9 @@ class _Store(StoreActor):
 
 class _End:
     """The producer or the consumer."""
+
+    def __init__(self) -> None:
+        collect_seldom()
 
     async def produce(self, store: Any, name: str, batch: int) -> None:
         await store.join.remote(name, 3 * batch * GROUP)

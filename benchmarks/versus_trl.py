@@ -23,17 +23,24 @@ TIMED = 10  # steps
 OTHER_LR = 2.5e-5
 
 
-def _other_lr(side: Side) -> Side:
-    return lambda job: side(dataclasses.replace(job, lr=OTHER_LR))
+def _trial(side: Side, steps: int = 24, lr: float = QUICKSTART.learner.lr) -> Side:
+    """A run under other settings, only for its time to the target. Offbeat cannot be stopped there, so it is short."""
+
+    def take(job: Job) -> Sample:
+        scored = [version for version in job.scored if version <= steps]
+        return side(dataclasses.replace(job, steps=min(job.steps, steps), least=1, scored=scored, lr=lr))
+
+    return take
 
 
 # The runs of each part that learns. Parts asked for together share one table.
 LEARNING: dict[str, dict[str, Side]] = {
     "quickstart": {"Offbeat": offbeat, "TRL": trl},
-    "staleness0": {"Offbeat, staleness 0": partial(offbeat, staleness=0)},
-    "staleness1": {"Offbeat, staleness 1": partial(offbeat, staleness=1)},
-    "offbeat_lr": {f"Offbeat, lr {OTHER_LR:g}": _other_lr(offbeat)},
-    "trl_lr": {f"TRL, lr {OTHER_LR:g}": _other_lr(trl)},
+    "staleness0": {"Offbeat, staleness 0": _trial(partial(offbeat, staleness=0))},
+    "staleness1": {"Offbeat, staleness 1": _trial(partial(offbeat, staleness=1))},
+    "unrounded": {"Offbeat, staleness 1, fp32 sync": _trial(partial(offbeat, staleness=1, dtype="float32"), 14)},
+    "offbeat_lr": {f"Offbeat, lr {OTHER_LR:g}": _trial(offbeat, lr=OTHER_LR)},
+    "trl_lr": {f"TRL, lr {OTHER_LR:g}": _trial(trl, lr=OTHER_LR)},
 }
 TRL_SETTINGS: dict[str, Side] = {
     "As compared": trl,
@@ -109,7 +116,10 @@ def _memory(taken: dict[str, list[Sample]]) -> Table:
         "PSS of all processes. Offbeat's covers Ray and its dashboard, every step, the checkpoints and the export, and "
         "no evaluation. TRL's covers its steps up to the target, and no checkpoint."
     )
-    return Table("Peak memory", ["Offbeat, GB", "TRL, GB", "Offbeat / TRL"], [[ours, peer, ours / peer]], note)
+    shares = [run["by_role"] for run in taken["Offbeat"]]
+    roles = {role: spread(shares, role, 1e-9).median for role in shares[0]}
+    columns = ["Offbeat, GB", "TRL, GB", "Offbeat / TRL", *(f"Of which {role}" for role in roles)]
+    return Table("Peak memory", columns, [[ours, peer, ours / peer, *roles.values()]], note)
 
 
 def _target(taken: dict[str, list[Sample]]) -> Table:

@@ -13,6 +13,7 @@ import random
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from typing import Any
 import psutil
 from omegaconf import OmegaConf
 
-from benchmarks.harness import ROOT, Sample, execute, peer_python, train
+from benchmarks.harness import ROOT, Sample, execute, peer_python, role_of, train
 from recipes import arithmetic
 
 QUICKSTART: Any = OmegaConf.load(ROOT / "recipes" / "quickstart.yaml")
@@ -50,7 +51,7 @@ class Job:
         return path
 
 
-def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sample:
+def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness, dtype: str = "bfloat16") -> Sample:
     """It runs to its end, with checkpoints and export. Its versions are scored afterwards."""
     overrides = [
         *(f"data.train={job.prompts()}", "data.shuffle=false", f"reward={ROOT / REWARDS[job.reward]}", "eval.sets={}"),
@@ -58,17 +59,19 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sa
         *(f"algorithm.max_staleness={staleness}", "rollout.gpus=0", "learner.gpus=0"),
         f"model.name={QUICKSTART.model.name}",
     ]
+    if dtype == "float32":  # nearly every element changes, and every version is to be scored
+        overrides += ["weight_sync.dtype=float32", "weight_sync.sparse=false", "weight_sync.keep_gb=100"]
     with PeakMemory() as memory:
         run = train("quickstart", job.folder, overrides, watch=memory.follow)
     metrics, chain = run.metrics, job.folder / "weights"
     ends = [(chain / f"{step + 1:08}.delta" / "manifest.json").stat().st_mtime - run.began for step in range(job.steps)]
     held_out = []
-    with _scoring(job.seed) as score:
+    with _scoring(job.seed, dtype) as score:
         for version in job.scored:
             held_out.append((version, score(chain, version)))
             if held_out[-1][1] >= TARGET:
                 break
-    for large in ("checkpoints", "model"):
+    for large in ("checkpoints", "model", "weights"):
         shutil.rmtree(job.folder / large)
     size, groups = QUICKSTART.algorithm.group_size, QUICKSTART.algorithm.groups_per_step
     return {
@@ -79,6 +82,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness) -> Sa
         "equal": [line["frac_reward_zero_std"] * groups for line in metrics],
         "held_out": held_out,
         "peak": memory.peak,
+        "by_role": memory.by_role,
     }
 
 
@@ -144,15 +148,15 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
 
 
 @contextlib.contextmanager
-def _scoring(seed: int) -> Iterator[Callable[[Path, int], float]]:
+def _scoring(seed: int, dtype: str = "bfloat16") -> Iterator[Callable[[Path, int], float]]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda weights, version: pool.submit(_score, QUICKSTART.model.name, seed, weights, version).result()
+        yield lambda weights, version: pool.submit(_score, seed, dtype, weights, version).result()
 
 
-def _score(model: str, seed: int, weights: Path, version: int) -> float:
+def _score(seed: int, dtype: str, weights: Path, version: int) -> float:
     from benchmarks.versus_trl_scorer import scorer
 
-    return scorer(model, QUICKSTART.rollout.max_new_tokens, seed).score(weights, version)
+    return scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed, dtype).score(weights, version)
 
 
 class PeakMemory:
@@ -164,6 +168,7 @@ class PeakMemory:
 
     def __init__(self) -> None:
         self.peak = 0
+        self.by_role: dict[str, int] = {}  # at the peak
         self._processes: list[psutil.Process] = []
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch)
@@ -183,13 +188,14 @@ class PeakMemory:
     def _watch(self) -> None:
         record = 0
         while not self._done.wait(0.1):
-            if (resident := self._total(lambda process: process.memory_info().rss)) > 1.01 * record:
-                record = resident
-                self.peak = max(self.peak, self._total(lambda process: process.memory_full_info().pss))
+            if (resident := self._read(lambda process: process.memory_info().rss).total()) > 1.01 * record:
+                record, shares = resident, self._read(lambda process: process.memory_full_info().pss)
+                if shares.total() > self.peak:
+                    self.peak, self.by_role = shares.total(), dict(shares)
 
-    def _total(self, read: Callable[[psutil.Process], int]) -> int:
-        total = 0
-        for process in self._processes:
+    def _read(self, read: Callable[[psutil.Process], int]) -> Counter[str]:
+        sizes = Counter[str]()
+        for index, process in enumerate(self._processes):
             with contextlib.suppress(psutil.Error):
-                total += read(process)
-        return total
+                sizes[role_of(process) if index else "controller"] += read(process)
+        return sizes

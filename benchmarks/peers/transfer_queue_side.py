@@ -9,6 +9,7 @@ consumer, which then need not poll the controller. On one node, one storage unit
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import sys
@@ -19,6 +20,7 @@ import numpy as np
 import ray
 
 from actors.cluster import local_ray
+from actors.shell import collect_seldom
 
 ANSWER = "answer "
 THREADS = {"TQ_NUM_THREADS": "1", "TQ_CLIENT_ZMQ_IO_THREADS": "1"}
@@ -32,6 +34,8 @@ class Client:
 
         transfer_queue.init()
         self._client = transfer_queue.get_client()
+        gc.freeze()
+        collect_seldom()  # as on Offbeat's side
 
     def load(self, path: str, batch: int) -> None:
         import torch
