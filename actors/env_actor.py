@@ -12,7 +12,7 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
-from actors.shell import Shell
+from actors.shell import Shell, collect_seldom
 from actors.waiting import Watchers
 from envs.protocol import Attempt, Feedback, Opening, Reply, Row, Score, SessionLost
 from envs.task import Task
@@ -27,6 +27,7 @@ Call = tuple[int, str, tuple[Any, ...]]  # its number, the method and the argume
 class EnvActor(Shell):
     async def start(self, task: Task) -> str:
         """Returns the id with which its sessions' names begin."""
+        collect_seldom()
         self._worker = EnvWorker(task)
         self._asked: dict[str, dict[int, asyncio.Task[Any]]] = {}  # by caller and number, until it is answered
         await self._worker.start()

@@ -9,7 +9,7 @@ from ray.exceptions import RayTaskError
 
 from actors.env_actor import EnvClient
 from actors.model_copy import local_model
-from actors.shell import Shell, import_models
+from actors.shell import Shell, collect_seldom, import_models
 from actors.specs import EngineSpec, RolloutSpec
 from actors.waiting import within
 from experience.messages import Orders, Report
@@ -30,6 +30,7 @@ class RolloutActor(Shell):
     async def start(self, spec: RolloutSpec, store: Any, threads: int, gpus: float) -> str:
         """Returns which engines it runs, and why."""
         await asyncio.to_thread(import_models)
+        collect_seldom()
         share = gpus / len(spec.engines)  # they share the worker's devices, and so their memory
         policies = [await self._load(each, store, threads, share) for each in spec.engines]
         self._environments.unrewarded = spec.unrewarded

@@ -17,6 +17,7 @@ from typing import Any
 import ray
 
 PULSE_INTERVAL = 0.5  # seconds
+_YOUNG_OBJECTS = 20_000  # that outlive their making, between two searches for cycles
 _GAP = 0.02  # seconds; stretches of the same work that lie closer than this are one
 
 
@@ -50,6 +51,13 @@ def import_models() -> None:
             gc.freeze()
         finally:
             gc.enable()
+
+
+def collect_seldom() -> None:
+    """For a process that handles episodes: many small objects, which Python would keep searching for cycles."""
+    if "torch" not in sys.modules:  # as in `import_models`
+        gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 class Shell:

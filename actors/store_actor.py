@@ -14,7 +14,7 @@ from pathlib import Path
 
 import ray
 
-from actors.shell import Shell
+from actors.shell import Shell, collect_seldom
 from actors.specs import EvalSet, RunPaths, SeatedGroup, StoreSpec
 from actors.store_files import Disk, PolicyFiles
 from actors.waiting import Watchers
@@ -55,6 +55,7 @@ class Summary:
 
 class StoreActor(Shell):
     async def start(self, spec: StoreSpec) -> Opened:
+        collect_seldom()
         if spec.paths:
             spec.paths.require_visible(spec.run_id, "store", ray.util.get_node_ip_address())
         else:

@@ -166,11 +166,11 @@ class Store:
         self.dispatch()
 
     def changes(self, snapshot: bool = False) -> list[Event]:
-        """The events since the last call or, for a snapshot, those that rebuild everything uncommitted."""
+        """Of the uncommitted groups: the events since the last call or, for a snapshot, those that rebuild them."""
         changes, self._changes = self._changes, []
         if snapshot:
             return [event for group_id, flight in self._flights.items() if group_id >= 0 for event in flight.events()]
-        return changes
+        return [event for event in changes if event.group_id in self._flights]
 
     # Evaluation
 

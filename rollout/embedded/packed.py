@@ -66,7 +66,7 @@ class Packed:
         self._rows, self._columns = rows, columns
 
     def multiply(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.opaque, layer.bias, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.opaque, layer.bias, "none", [], "")
 
     def look_up(self, ids: Tensor) -> Tensor:
         return self._memory.take(self._rows[ids][..., None] + self._columns)

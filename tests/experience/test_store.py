@@ -159,6 +159,16 @@ def test_evaluation_waits_for_its_version_and_stays_out_of_the_ledger_and_the_jo
     assert (store.lanes[0].ledger.admitted, store.changes()) == (1, [])
 
 
+def test_a_group_that_reached_the_log_first_stays_out_of_the_journal():
+    store = open_store(groups_per_step=1, max_staleness=1)
+    first, second = store.orders("w").assignments
+    finish(store, first)
+    store.take(0)
+    close_step(store, 0)
+    journalled = {event.group_id for event in store.changes()}
+    assert first.group_id not in journalled and second.group_id in journalled
+
+
 def test_a_resume_with_fewer_seats_drops_what_cannot_be_trained_and_says_so():
     before = open_store(groups_per_step=2, max_staleness=2)
     store = open_store(groups_per_step=2, max_staleness=0, resume={"journal": before.changes(snapshot=True)})
