@@ -12,7 +12,7 @@ PARTS = ("delays", "no_delays")
 SCHEDULES = {
     "asynchronous": [],
     "synchronous": ["algorithm.max_staleness=0", "learner.stream=false", "learner.threads=2", "rollout.threads=2"],
-    "asynchronous, cache kept": ["rollout.keep_cache=true"],  # other work: old keys and values serve new weights
+    "asynchronous, cache kept": ["rollout.keep_cache=true"],
 }
 _ROLES = ("learner", "rollout", "env", "store", "controller", "ray")
 
@@ -47,7 +47,8 @@ def run(options: Options) -> list[Table]:
         "delays between them (median T/4, σ 1, at most 2T). Both sides have the same seeds, and their logs "
         f"are checked to hold the same lengths. {work} The asynchronous side gives learner and engine a thread each. "
         "The synchronous one samples the whole batch, trains and syncs, with two threads in each phase. The learner "
-        "counts as busy in gradient, update and delta, also while it waits there for a core."
+        "counts as busy in gradient, update and delta, also while it waits there for a core. A kept cache is less work "
+        "than the other two do: it is not recomputed after an update."
     )
     columns = ["Workload", "Schedule", "Step, s", "Step over T", "Times faster", "Learner busy, %", "Mean lag"]
     return [

@@ -40,7 +40,7 @@ LEARNING: dict[str, dict[str, Side]] = {
     "staleness1": {"Offbeat, staleness 1": _trial(partial(offbeat, staleness=1))},
     "unrounded": {"Offbeat, staleness 1, fp32 sync": _trial(partial(offbeat, staleness=1, dtype="float32"), 14)},
     "offbeat_lr": {f"Offbeat, lr {OTHER_LR:g}": _trial(offbeat, lr=OTHER_LR)},
-    "trl_lr": {f"TRL, lr {OTHER_LR:g}": _trial(trl, lr=OTHER_LR)},
+    "trl_lr": {f"TRL, lr {OTHER_LR:g}": _trial(trl, QUICKSTART.run.steps, OTHER_LR)},
 }
 TRL_SETTINGS: dict[str, Side] = {
     "As compared": trl,
@@ -116,8 +116,8 @@ def _memory(taken: dict[str, list[Sample]]) -> Table:
         "PSS of all processes. Offbeat's covers Ray and its dashboard, every step, the checkpoints and the export, and "
         "no evaluation. TRL's covers its steps up to the target, and no checkpoint."
     )
-    shares = [run["by_role"] for run in taken["Offbeat"]]
-    roles = {role: spread(shares, role, 1e-9).median for role in shares[0]}
+    shares = [run["by_role"] for run in taken["Offbeat"] if "by_role" in run]
+    roles = {role: statistics.median(each.get(role, 0) for each in shares) / 1e9 for own in shares for role in own}
     columns = ["Offbeat, GB", "TRL, GB", "Offbeat / TRL", *(f"Of which {role}" for role in roles)]
     return Table("Peak memory", columns, [[ours, peer, ours / peer, *roles.values()]], note)
 
@@ -133,14 +133,19 @@ def _target(taken: dict[str, list[Sample]]) -> Table:
     peers = [each for name, each in times.items() if name.startswith("TRL") and max(each.values) < math.inf]
     best = min(peers, key=lambda each: each.median, default=None)
     rows = [
-        [name, times[name], best and best / times[name], ", ".join(str(version(run) or "never") for run in runs)]
+        [
+            name,
+            times[name],
+            best and best / times[name],
+            ", ".join(str(version(run) or f"over {len(run['ends'])}") for run in runs),
+        ]
         for name, runs in taken.items()
     ]
     note = (
         "From the start of the command to the first version that scores the target. Every second version from 4 on is "
         "scored off the clock, by one evaluator for both sides: one reply to each of 128 held-out questions, at "
         "temperature 1, so with a standard error of 0.044. Offbeat's time includes its checkpoints; TRL writes none."
-        " A run that never reaches the target counts as infinitely slow."
+        " A run that ends short of the target counts as infinitely slow."
     )
     columns = ["", "Seconds", "Times faster than TRL's best", "Steps, by seed"]
     return Table(f"Time to held-out reward {TARGET}", columns, rows, note)

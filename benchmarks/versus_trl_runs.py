@@ -189,13 +189,15 @@ class PeakMemory:
         record = 0
         while not self._done.wait(0.1):
             if (resident := self._read(lambda process: process.memory_info().rss).total()) > 1.01 * record:
-                record, shares = resident, self._read(lambda process: process.memory_full_info().pss)
+                record, shares = resident, self._read(lambda process: process.memory_full_info().pss, role_of)
                 if shares.total() > self.peak:
                     self.peak, self.by_role = shares.total(), dict(shares)
 
-    def _read(self, read: Callable[[psutil.Process], int]) -> Counter[str]:
+    def _read(
+        self, read: Callable[[psutil.Process], int], role: Callable[[psutil.Process], str] = lambda _: ""
+    ) -> Counter[str]:
         sizes = Counter[str]()
         for index, process in enumerate(self._processes):
             with contextlib.suppress(psutil.Error):
-                sizes[role_of(process) if index else "controller"] += read(process)
+                sizes[role(process) if index else "controller"] += read(process)
         return sizes

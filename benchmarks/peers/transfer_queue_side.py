@@ -34,8 +34,6 @@ class Client:
 
         transfer_queue.init()
         self._client = transfer_queue.get_client()
-        gc.freeze()
-        collect_seldom()  # as on Offbeat's side
 
     def load(self, path: str, batch: int) -> None:
         import torch
@@ -59,15 +57,24 @@ class Client:
         return int((tokens.values() if tokens.is_nested else tokens).numpy().sum())
 
 
+def tune(_: object) -> None:
+    """Collect garbage as seldom as Offbeat's side does."""
+    gc.freeze()
+    collect_seldom()
+
+
 def main() -> None:
     os.environ.update(THREADS)
     with local_ray(8):
         import transfer_queue
         from omegaconf import OmegaConf
+        from transfer_queue import interface
 
         backend = {"SimpleStorage": {"num_data_storage_units": 1}}
         transfer_queue.init(OmegaConf.create({"backend": backend}))
         producer, consumer = Client.remote(), Client.remote()  # type: ignore[attr-defined]
+        servers = [interface._TQ_CONTROLLER, *interface._TQ_STORAGE["SimpleStorage"].values()]
+        ray.get([each.__ray_call__.remote(tune) for each in (*servers, producer, consumer)])
         for line in sys.stdin:
             asked: dict[str, Any] = json.loads(line)
             ray.get([each.load.remote(asked["group"], asked["batch"]) for each in (producer, consumer)])
