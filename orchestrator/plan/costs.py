@@ -118,6 +118,7 @@ def _equations(requests: Sequence[Request], recipe: Recipe, complete: Interval) 
     first, last = np.array([(each.first, each.last) for each in requests]).T - requests[0].first
     passes, seconds = np.array([each.leg.tokens for each in requests]) - 1, last - first
 
+    timed = passes > 0
     times = np.concatenate([first, last])
     order = np.argsort(times, kind="stable")
     running = np.cumsum(np.repeat([1, -1], len(requests))[order])
@@ -126,15 +127,15 @@ def _equations(requests: Sequence[Request], recipe: Recipe, complete: Interval) 
 
     prefills, recomputed = _prefills(requests, recipe.rollout.keep_cache)
     # Tokens of one pass are stamped a little apart, so the window is moved by half of the shortest pass.
-    shift = 0.5 * float(np.quantile(seconds / np.maximum(passes, 1), 0.1))
+    shift = 0.5 * float(np.quantile(seconds[timed] / passes[timed], 0.1)) if timed.any() else 0.0
     so_far = np.concatenate([[0], np.cumsum(prefills)])
     before, through = np.searchsorted(first, first + shift), np.searchsorted(first, last + shift)
     prefilled = so_far[through] - so_far[before]
     rows = passes * batch + through - before  # a reply that began meanwhile had a row for its first token too
     again = [sum(recomputed[version] for version in list(each.versions)[1:]) for each in requests]
     updates = [len(each.versions) - 1 for each in requests]
-    known = np.array([complete[0] <= each.first and each.last <= complete[1] for each in requests])
-    counted = (passes > 0) & known if known.sum() >= _FEW_REPLIES else passes > 0
+    known = timed & np.array([complete[0] <= each.first and each.last <= complete[1] for each in requests])
+    counted = known if known.sum() >= _FEW_REPLIES else timed
     return np.column_stack([passes, rows, prefilled + again, updates])[counted], seconds[counted]
 
 

@@ -63,9 +63,10 @@ class History:
 
 
 def read_history(folder: RunFolder, recipe: Recipe) -> History:
-    log, history, start = Log(folder.experience), History(), 0
+    log, history, start, finished = Log(folder.experience), History(), 0, False
     for event in read_lines(folder.events):
         start = event["step"] if event.get("event") == "resumed" else start
+        finished = {"finished": True, "resumed": False}.get(event.get("event", ""), finished)
         history.gpus = event.get("gpus", 0.0) if event.get("event") == "engine" else history.gpus
     count, algorithm = log.count(), recipe.algorithm
     if count - start < FEWEST_STEPS:
@@ -131,7 +132,7 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
         )
     # A group that the log lacks was admitted at one of the last `max_staleness` versions, or at the newest.
     behind = min(algorithm.max_staleness + 1, len(history.steps))
-    end = math.inf if count >= recipe.run.steps else history.steps[-behind].published
+    end = math.inf if finished else history.steps[-behind].published
     history.complete = history.steps[0].ready if numbers[0] > start else -math.inf, end
     return history
 

@@ -219,10 +219,11 @@ def test_a_real_run_gives_its_lengths_and_its_waits(run):
     assert {each.legs[1].fresh for each in scripts} <= {8, 9}  # "go on" in its template, and any missing <eos>
 
 
-def test_the_fit_leaves_out_replies_whose_neighbours_are_not_in_the_log(run):
-    folder = RunFolder.open(run)
-    assert read_history(folder, folder.read_recipe()).complete == (-math.inf, math.inf)
-    recipe = load_recipe(folder.recipe, ["run.steps=20", "algorithm.max_staleness=2"])  # as if it had been stopped
+def test_the_fit_leaves_out_replies_whose_neighbours_are_not_in_the_log(run, tmp_path):
+    folder = RunFolder.open(shutil.copytree(run, tmp_path / "run"))
+    recipe = load_recipe(folder.recipe, ["run.steps=null", "algorithm.max_staleness=2"])
+    assert read_history(folder, recipe).complete == (-math.inf, math.inf)
+    folder.events.write_text(folder.events.read_text().replace('"finished"', '"stopped"'))
     stopped = read_history(folder, recipe)
     assert stopped.complete == (-math.inf, stopped.steps[-3].published)
 
