@@ -232,6 +232,7 @@ class StoreActor(Shell):
             self._scratch.cleanup()
         else:
             await self._flush()
+            await self._disk.run(lambda: None)  # with nothing new, an earlier flush may still be writing
 
     # Evaluation
 
