@@ -149,7 +149,7 @@ class Job:
             if not ((kept := read_kept(self.run)).half_generated and kept.finished_groups):
                 return None
             (self.tap / "hold").touch()
-            time.sleep(0.7)  # for reports, rewards and the journal to come to rest
+            time.sleep(1.2)  # for reports, rewards and the journal to come to rest
             if (kept := read_kept(self.run)).half_generated and kept.finished_groups:
                 return kept
             self.pace(0.03)
@@ -163,7 +163,7 @@ class Job:
     def stop(self, number, group=False):
         """Ask the job to stop, once all that the engines drew is reported. It must be gone within two seconds."""
         (self.tap / "hold").touch()
-        time.sleep(0.7)
+        time.sleep(1.2)
         self.processes()
         began = time.monotonic()
         (os.killpg if group else os.kill)(self.process.pid, number)

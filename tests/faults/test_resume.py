@@ -48,19 +48,36 @@ def test_the_same_command_resumes_after_the_store_the_controller_or_the_machine_
     assert {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in job.run.rglob("*")} == files
 
 
+GATED = """
+import asyncio, os
+
+async def train(run):
+    for step in run.steps():
+        while step == 5 and os.path.exists({gate!r}):
+            await asyncio.sleep(0.1)
+        async for group in run.store.take(step):
+            run.learner.accumulate(group)
+        run.rollout.adopt(await run.learner.step())
+        await run.record(step)
+"""
+
+
 def test_a_stopped_run_resumes_with_other_settings_and_past_a_damaged_checkpoint(tmp_path, model_folder):
     """The journal's own interval is an hour, so nothing but the last flush can save what the engines drew."""
+    (gate := tmp_path / "gate").touch()
+    (tmp_path / "gated.py").write_text(GATED.format(gate=str(gate)))
     recipe = write_recipe(
         tmp_path,
         model_folder(),
         rollout=PACED["rollout"],
         store={"flush_interval": 3600},
-        run={"steps": 14, "checkpoint_every": 2},
+        run={"steps": 14, "checkpoint_every": 2, "loop": "gated.py"},
     )
     with Job(recipe).start() as job:
         job.pace(0.02)
-        job.until(lambda: len(job.events("checkpoint")) >= 2 and job.steps % 2, "second checkpoint")
+        job.until(lambda: len(job.events("checkpoint")) >= 2 and job.steps == 5, "second checkpoint")
         job.stop(signal.SIGINT, group=True)  # as a terminal sends it
+        gate.unlink()
         first = Log(job.run / "experience").count()
         good, bad = sorted(job.run.glob("checkpoints/version-*"))
         largest = max(bad.iterdir(), key=lambda path: path.stat().st_size)

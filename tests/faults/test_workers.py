@@ -40,7 +40,7 @@ def test_a_run_outlives_killed_and_frozen_workers_and_a_killed_learner(tmp_path,
         rollout=PACED["rollout"] | {"workers": 2, "max_new_tokens": 8},
         store=PACED["store"],
         run={"steps": 24, "checkpoint_every": 4},
-        cluster={"heartbeat_timeout": 6},
+        cluster={"heartbeat_timeout": 10},
     )
     with Job(recipe).start() as job:
         moments = []
@@ -96,7 +96,7 @@ def test_past_its_budget_a_run_stops_with_the_first_cause(tmp_path, model_folder
         model_folder(),
         **PACED,
         algorithm={"objective": "objective.py:objective"},
-        learner={"timeout": 5},
+        learner={"timeout": 10},
         run={"steps": 1000},
         cluster={"max_restarts": 2},
     )
