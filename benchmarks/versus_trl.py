@@ -23,8 +23,8 @@ TIMED = 10  # steps
 OTHER_LR = 2.5e-5
 
 
-def _trial(side: Side, steps: int = 24, lr: float = QUICKSTART.learner.lr) -> Side:
-    """A run under other settings, only for its time to the target. Offbeat cannot be stopped there, so it is short."""
+def _trial(side: Side, steps: int, lr: float = QUICKSTART.learner.lr) -> Side:
+    """A run under other settings, only for its time to the target."""
 
     def take(job: Job) -> Sample:
         scored = [version for version in job.scored if version <= steps]
@@ -33,13 +33,17 @@ def _trial(side: Side, steps: int = 24, lr: float = QUICKSTART.learner.lr) -> Si
     return take
 
 
+def _finer(staleness: int, lr: float = QUICKSTART.learner.lr) -> dict[str, Side]:
+    """float16 shows an update eight times smaller than bfloat16 does. Offbeat runs to its end, so the run is short."""
+    side = partial(offbeat, staleness=staleness, dtype="float16")
+    return {f"Offbeat, float16, staleness {staleness}, lr {lr:g}": _trial(side, 14, lr)}
+
+
 # The runs of each part that learns. Parts asked for together share one table.
 LEARNING: dict[str, dict[str, Side]] = {
     "quickstart": {"Offbeat": offbeat, "TRL": trl},
-    "staleness0": {"Offbeat, staleness 0": _trial(partial(offbeat, staleness=0))},
-    "staleness1": {"Offbeat, staleness 1": _trial(partial(offbeat, staleness=1))},
-    "unrounded": {"Offbeat, staleness 1, fp32 sync": _trial(partial(offbeat, staleness=1, dtype="float32"), 14)},
-    "offbeat_lr": {f"Offbeat, lr {OTHER_LR:g}": _trial(offbeat, lr=OTHER_LR)},
+    **{f"staleness{staleness}": _finer(staleness) for staleness in (0, 1, 2)},
+    "offbeat_lr": _finer(2, OTHER_LR),
     "trl_lr": {f"TRL, lr {OTHER_LR:g}": _trial(trl, QUICKSTART.run.steps, OTHER_LR)},
 }
 TRL_SETTINGS: dict[str, Side] = {

@@ -57,10 +57,10 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness, dtype
         *(f"data.train={job.prompts()}", "data.shuffle=false", f"reward={ROOT / REWARDS[job.reward]}", "eval.sets={}"),
         *(f"run.seed={job.seed}", f"run.steps={job.steps}", f"learner.lr={job.lr}"),
         *(f"algorithm.max_staleness={staleness}", "rollout.gpus=0", "learner.gpus=0"),
-        f"model.name={QUICKSTART.model.name}",
+        *(f"model.name={QUICKSTART.model.name}", f"weight_sync.dtype={dtype}"),
     ]
-    if dtype == "float32":  # nearly every element changes, and every version is to be scored
-        overrides += ["weight_sync.dtype=float32", "weight_sync.sparse=false", "weight_sync.keep_gb=100"]
+    if staleness == 0:  # the two roles mostly take turns
+        overrides += ["learner.threads=2", "rollout.threads=2"]
     with PeakMemory() as memory:
         run = train("quickstart", job.folder, overrides, watch=memory.follow)
     metrics, chain = run.metrics, job.folder / "weights"
