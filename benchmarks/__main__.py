@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import BenchmarkError, Options, Table, report
+from benchmarks.harness import ROOT, BenchmarkError, Options, Table, report
 
 # Each is a module of this package with `run(options)`, and with `PARTS` if its parts can be run alone.
 NAMES = (
@@ -58,6 +59,8 @@ def main() -> None:
         chosen = _chosen(given.names)
     except BenchmarkError as error:
         parser.error(str(error))
+    # This package is not installed, and both commands and Ray's workers import from it.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     failed = []
     for name, parts in chosen.items():
         options = Options(out / (f"{name}-quick" if given.quick else name), given.quick, given.repeats, parts)

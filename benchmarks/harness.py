@@ -153,15 +153,14 @@ def execute(
     env: Mapping[str, str] | None = None,
     watch: Callable[[psutil.Process], object] | None = None,
 ) -> float:
-    """Run a command to its end, with this checkout importable and its output in `log`. Returns the seconds it took.
+    """Run a command to its end, with its output in `log`. Returns the seconds it took.
 
     `watch` is given the process twice a second. If it returns True, the command is interrupted, which is no failure.
     """
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     log.parent.mkdir(parents=True, exist_ok=True)
     began = time.monotonic()
     with log.open("w") as file:
-        environment = {**os.environ, "PYTHONPATH": path, **(env or {})}
+        environment = {**os.environ, **(env or {})}
         process = subprocess.Popen(list(map(str, command)), stdout=file, stderr=subprocess.STDOUT, env=environment)
     try:
         while process.poll() is None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import os
 import subprocess
 import tempfile
 import time
@@ -25,7 +24,7 @@ from actors.cluster import local_ray
 from actors.shell import collect_seldom
 from actors.specs import StoreSpec
 from actors.store_actor import StoreActor
-from benchmarks.harness import ROOT, BenchmarkError, Options, Sample, Table, alternate, peer_python, spread
+from benchmarks.harness import BenchmarkError, Options, Sample, Table, alternate, peer_python, spread
 from benchmarks.peers.transfer_queue_side import ANSWER
 from benchmarks.scripted import GROUP, Script, ScriptedWorker, drawn, new_run, progress, seated, token_sum
 from experience.journal import Journal
@@ -143,10 +142,9 @@ def _transfer_queue(python: Path, scratch: Path, log: Path) -> Iterator[Callable
         return {"rate": batch * steps / answer["seconds"]}
 
     command, pipe = [python, "-m", "benchmarks.peers.transfer_queue_side"], subprocess.PIPE
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file, text=True, env=environment) as process,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=file, text=True) as process,
     ):
         ask(*_WARM_UP)
         yield lambda batch, steps, _: ask(batch, steps)
