@@ -126,26 +126,37 @@ def test_a_signal_while_ray_starts_leaves_no_process(tmp_path, model_folder, num
     assert "Traceback" not in job.output
 
 
+# Runs a command with an empty folder on a disk of 600 kB, and then leaves in the folder whatever was written there.
+ON_A_SMALL_DISK = """
+folder=$1 disk=$2
+shift 2
+mount -t tmpfs -o size=600k small "$disk" && mount --bind "$disk" "$folder" || exit 99
+"$@"
+status=$?
+umount --lazy "$folder" && cp -a "$disk"/. "$folder" || exit 99
+exit $status
+"""
+
+
 def test_a_full_disk_gives_a_clear_error_and_a_run_that_resumes(tmp_path, model_folder):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "true"]).returncode:
         pytest.skip("needs a mount namespace of its own")
     disk, logged = tmp_path / "disk", {}
     disk.mkdir()
     with Job(write_recipe(tmp_path, model_folder(), run={"steps": 10})) as job:
-        job.run.mkdir()
-        # First the log or the chain finds no room, and then a checkpoint, which takes over 2 MB.
-        for size, every, words in [("600k", 0, "Cannot write"), ("2m", 6, "checkpoint could not be written")]:
-            script = (
-                f'mount -t tmpfs -o size={size} small "$0" && mv "$0"/../run "$0" && "$@"; '
-                'status=$?; mv "$0"/run "$0"/..; exit $status'
-            )
-            wrapper = ["unshare", "-rm", "sh", "-c", script, str(disk)]
-            assert job.start(f"run.dir={disk}/run", f"run.checkpoint_every={every}", wrapper=wrapper).ended() == 1
+        # Writers that share a disk race for its last bytes, so the checkpoints, over 2 MB each, get one of their own.
+        cases = [(job.run, 0, "Cannot write"), (job.run / "checkpoints", 1, "checkpoint could not be written")]
+        for full, every, words in cases:
+            full.mkdir(exist_ok=True)
+            wrapper = ["unshare", "-rm", "sh", "-c", ON_A_SMALL_DISK, "sh", str(full), str(disk)]
+            assert job.start(f"run.checkpoint_every={every}", wrapper=wrapper).ended() == 1
             last = job.output.strip().splitlines()[-1]
-            assert last.startswith("Error: ") and words in last and str(disk) in last and "same command" in last
+            assert last.startswith("Error: ") and words in last and str(full) in last and "same command" in last
             assert "Traceback" not in job.output
             logged |= {path: path.read_bytes() for path in job.run.glob("experience/step-*")}
             assert 0 < len(logged) < 10
+        assert list(job.run.glob("checkpoints/.staging-*/*"))
         job.start().finish()
+    assert not list(job.run.glob("checkpoints/.*"))
     assert all(path.read_bytes() == data for path, data in logged.items())
     assert_sound(job.run, 10)
