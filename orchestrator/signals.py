@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import gc
 import signal
+import sys
 import threading
 from typing import Any, NoReturn
 
@@ -23,17 +24,23 @@ class _Signalled(Exception):
 
 
 class StopSignals:
-    """Before `wait` is called a signal raises `Stopped` at once. From then on it ends that wait."""
+    """Before `wait` is called a signal raises `Stopped` at once. From then on it ends that wait.
+
+    Python drops what is raised inside a finaliser or a fork hook. A signal that falls there takes effect at the next
+    `listen` or `wait`.
+    """
 
     def __enter__(self) -> StopSignals:
         main = threading.current_thread() is threading.main_thread()
         self._before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if main}
         self._number: int | None = None
         self._waiter: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self._report_dropped, sys.unraisablehook = sys.unraisablehook, self._dropped
         self.listen()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        sys.unraisablehook = self._report_dropped
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._number is not None:
@@ -46,11 +53,20 @@ class StopSignals:
     def listen(self) -> None:
         for number in self._before:
             signal.signal(number, self._handle)
+        if self._number is not None:
+            raise Stopped(self._number)
 
     async def wait(self) -> NoReturn:
         self._waiter = asyncio.get_running_loop(), asyncio.Event()
-        await self._waiter[1].wait()
+        if self._number is None:
+            await self._waiter[1].wait()
         raise _Signalled
+
+    def _dropped(self, unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, SystemExit) and self._waiter is None:  # Ray's handler, while Ray starts
+            self._number = self._number or signal.SIGTERM
+        elif not isinstance(unraisable.exc_value, Stopped):
+            self._report_dropped(unraisable)
 
     def _handle(self, number: int, frame: Any) -> None:
         if self._number is not None:
