@@ -131,6 +131,12 @@ class Job:
     def draws(self, longest=16, seed=0) -> Draws:
         return Draws(self.tap / "draws", episodes(self.run), longest, seed, (self.run / "eval").exists())
 
+    def all_kept(self) -> bool:
+        """Whether the log and the journal hold as many tokens as were drawn."""
+        kept = read_kept(self.run)
+        logged = sum(version >= 0 for row in episodes(self.run) for version in row["versions"])
+        return logged + sum(map(kept.count, kept.episodes)) == len(np.fromfile(self.tap / "draws", DRAW))
+
     def last_sampler(self) -> psutil.Process:
         pid = np.fromfile(self.tap / "draws", DRAW)["pid"][-1]
         return next(process for process in self.actors("rollout").values() if process.pid == pid)
@@ -157,6 +163,12 @@ class Job:
         self.pace(0.02)
         self.until(lambda: self.steps >= steps, f"step {steps}")
         return self.until(held, "moment in mid-step")
+
+    def hold_between_checkpoints(self, steps, every):
+        """As `hold_mid_step`, where a new learner would have steps to replay."""
+        self.hold_mid_step(steps)
+        while self.steps % every == 0:
+            self.hold_mid_step(self.steps + 1)
 
     # Killing
 

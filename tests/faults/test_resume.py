@@ -18,11 +18,13 @@ pytestmark = pytest.mark.slow
 
 def test_the_same_command_resumes_after_the_store_the_controller_or_the_machine_dies(tmp_path, model_folder):
     """One epoch of 56 prompts that finish out of order, so a saved reader position would skip some."""
-    recipe = write_recipe(tmp_path, model_folder(), 56, **PACED, data={"epochs": 1}, run={"steps": None})
+    run = {"steps": None, "checkpoint_every": 0}  # so that there are steps to replay, wherever a kill falls
+    recipe = write_recipe(tmp_path, model_folder(), 56, **PACED, data={"epochs": 1}, run=run)
     moments = []
     with Job(recipe) as job:
         for victim in ("store", "controller", "machine"):
             job.start().hold_mid_step(job.steps + 2)
+            job.until(job.all_kept, "flush of all that was drawn")
             if victim == "machine":
                 job.kill_all()
             else:
@@ -38,7 +40,7 @@ def test_the_same_command_resumes_after_the_store_the_controller_or_the_machine_
 
     draws = job.draws()
     assert [draws.again(kept, since) for kept, since in moments] == [0, 0, 0]
-    assert len(draws.lost()) == 0  # the engines had been still for longer than a report and a flush
+    assert len(draws.lost()) == 0
     assert job.events("replayed") and all(event["same"] for event in job.events("replayed"))
     assert_sound(job.run, 14)
 
@@ -100,7 +102,7 @@ def test_a_stopped_run_resumes_with_other_settings_and_past_a_damaged_checkpoint
         job.start("learner.lr=2e-4", "run.steps=18", "run.checkpoint_every=4", *layout)
         job.pace(0.02)
         job.until(lambda: job.events("checkpoint"), "checkpoint of two ranks")
-        job.hold_mid_step(job.events("checkpoint")[0]["version"] + 1)
+        job.hold_between_checkpoints(job.events("checkpoint")[0]["version"] + 1, every=4)
         assert len(job.actors()) == 7
         before = len(job.events("replayed"))
         job.actors("learner")["learner-1"].kill()

@@ -55,7 +55,8 @@ def pruned(tmp_path_factory, model_folder):
         job.actors("rollout")["rollout-0"].kill()
         job.hold_mid_step(12)
         (folder / "poison").touch()
-        job.hold_mid_step(job.steps + 2)
+        job.pace(0.02)
+        job.until(lambda: "The update was skipped" in job.output, "skipped step")
         (folder / "poison").unlink()
         job.finish()
     return job

@@ -58,9 +58,7 @@ def test_a_run_outlives_killed_and_frozen_workers_and_a_killed_learner(tmp_path,
         environment_killed = time.time()
         job.actors("env")["env-0"].kill()
 
-        job.hold_mid_step(max(job.steps + 1, 5))
-        while job.steps % 4 == 0:  # with nothing to replay there would be nothing to compare
-            job.hold_mid_step(job.steps + 1)
+        job.hold_between_checkpoints(max(job.steps + 1, 5), every=4)
         published = {path: path.read_bytes() for path in job.run.glob("weights/*/[!.]*")}
         job.actors("learner")["learner-0"].kill()
         job.pace(0)

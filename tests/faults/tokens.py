@@ -85,6 +85,7 @@ class Draws:
         self.all = drawn[np.isin(drawn["seed"], list(requests))] if evaluates else drawn
         places = np.array([requests[each] for each in self.all["seed"].tolist()])
         self.group, self.member, self.place = places[:, 0], places[:, 1], places[:, 2] + self.all["offset"]
+        self._recalled = {tuple(map(int, each.name.split("-")[1:])) for each in Path(path).parent.glob("recalled-*")}
 
     def again(self, kept: Kept, since: float, until=np.inf) -> int:
         """How many tokens that `kept` held were drawn anew between these times."""
@@ -94,15 +95,24 @@ class Draws:
             held |= (self.group == episode[0]) & (self.member == episode[1]) & (self.place < kept.count(episode))
         return int((later & held).sum())
 
+    def _last(self) -> dict[tuple[int, int, int], int]:
+        """The draw that counts, by (group, member, place): that of the request which began last.
+
+        A pass that a move cut off may end after the next worker's first, so the order of the draws does not tell.
+        """
+        began, latest = {}, {}
+        places = zip(self.group.tolist(), self.member.tolist(), self.place.tolist(), strict=True)
+        draws = zip(places, self.all[["seed", "pid", "offset"]].tolist(), strict=True)
+        for index, (place, (request, pid, offset)) in enumerate(draws):
+            if not offset:
+                began[request, pid] = index
+            latest[place] = max(latest.get(place, ()), (began[request, pid], index))
+        return {place: index for place, (_, index) in latest.items()}
+
     def moved(self):
-        """Which draws were of a pass that a move cut off: another worker drew the place again, and theirs lived on."""
-        alive = dict(zip(self.all["pid"].tolist(), self.all["time"].tolist(), strict=True))
-        moved, before = np.zeros(len(self.all), bool), {}
-        for index, key in enumerate(zip(self.group.tolist(), self.member.tolist(), self.place.tolist(), strict=True)):
-            if key in before:
-                first, second = self.all[before[key]], self.all[index]
-                moved[before[key]] = first["pid"] != second["pid"] and alive[first["pid"]] > second["time"]
-            before[key] = index
+        """Which draws a move cut off: their worker had to hand the group back, and the place was drawn again."""
+        moved = np.array([each in self._recalled for each in zip(self.all["pid"], self.group, strict=True)])
+        moved[list(self._last().values())] = False
         return moved
 
     def lost(self):
@@ -110,8 +120,7 @@ class Draws:
 
         Raises unless the log has the last draw of every place, and no other.
         """
-        keys = zip(self.group.tolist(), self.member.tolist(), self.place.tolist(), strict=True)
-        last = {key: index for index, key in enumerate(keys)}
+        last = self._last()
         pairs = list(zip(self.all["token"].tolist(), self.all["version"].tolist(), strict=True))
         lost = np.ones(len(pairs), bool)
         for episode, tokens in self.logged.items():

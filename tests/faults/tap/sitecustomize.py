@@ -2,6 +2,7 @@
 
 Each token is appended to `draws` before the engine hands it on, by one system call, so SIGKILL cannot lose the count.
 Before each pass the engine waits while `hold` exists, and then for the seconds that `pace` gives.
+A worker that is told to hand a group back leaves the file `recalled-PID-GROUP`.
 """
 
 import os
@@ -13,7 +14,8 @@ from importlib.machinery import PathFinder
 DRAW = struct.Struct("<dqiiii")  # time, the request's seed, pid, tokens before it in the request, token, version
 
 
-def tap(engine, folder):
+def tap_draws(module, folder):
+    engine = module.EmbeddedEngine
     step, draws = engine._step, os.open(f"{folder}/draws", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def tapped(self, streams):
@@ -35,17 +37,30 @@ def tap(engine, folder):
     engine._step = tapped
 
 
+def tap_recalls(module, folder):
+    stop = module.RolloutWorker._stop
+
+    def tapped(self, group_id):
+        open(f"{folder}/recalled-{os.getpid()}-{group_id}", "w").close()
+        stop(self, group_id)
+
+    module.RolloutWorker._stop = tapped
+
+
+TAPS = {"rollout.embedded.engine": tap_draws, "rollout.worker": tap_recalls}
+
+
 class Finder:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "rollout.embedded.engine":
+        if name not in TAPS:
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def execute_and_tap(module):
             execute(module)
-            tap(module.EmbeddedEngine, os.environ["OFFBEAT_TEST_TAP"])
+            TAPS[name](module, os.environ["OFFBEAT_TEST_TAP"])
 
         spec.loader.exec_module = execute_and_tap
         return spec
