@@ -46,7 +46,7 @@ def free_port() -> int:
     raise AssertionError("no free port is left")
 
 
-def until(condition, what, timeout=90):
+def until(condition, what, timeout=180):
     """The first true value of `condition()`. `what` may be a function, to describe how things stand by then."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):

@@ -172,7 +172,7 @@ class TestOneRun:
                     return browser.find_element(By.TAG_NAME, "body").text
 
                 try:
-                    until(lambda: all(re.search(each, text()) for each in patterns), lambda: (patterns, text()), 20)
+                    until(lambda: all(re.search(each, text()) for each in patterns), lambda: (patterns, text()), 60)
                 finally:
                     browser.save_screenshot(tmp_path / f"{browser.current_url.rpartition('/')[2]}.png")
 

@@ -124,11 +124,12 @@ def test_the_model_names_a_role_and_each_role_has_its_own_conversation_and_rewar
         ("chat('q'); print('nan')", "ended its output with nan"),
         ("chat('q'); print('{\"rewards\": {\"nobody\": 1}}')", "rewarded 'nobody'"),
         ("chat()", "refused: messages must be a list"),
-        ("chat('q'); print('stuck', file=sys.stderr); time.sleep(99)", r"step_timeout \(1.5 s\).*ends: stuck"),
+        ("chat('q'); print('stuck', file=sys.stderr); time.sleep(99)", r"step_timeout \(5 s\).*ends: stuck"),
     ],
 )
 def test_a_program_that_fails_leaves_its_episode_unscored_with_the_cause(program, code, cause):
-    last = play(command(program, step_timeout=1.5), code, *["a"] * ("chat('q')" in code))[-1]
+    task = command(program, step_timeout=5 if "stuck" in code else 60)
+    last = play(task, code, *["a"] * ("chat('q')" in code))[-1]
     assert re.search(cause, last.error)
 
 

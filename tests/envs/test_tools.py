@@ -119,9 +119,11 @@ def test_a_tool_that_crashes_costs_only_its_own_call(tmp_path):
 def test_later_calls_go_round_a_tool_that_holds_the_gil(tmp_path):
     async def scenario(worker):
         frozen = asyncio.create_task(results(worker, call("obey", code="re.match('(a+)+$', 'a' * 99 + 'b')")))
-        await asyncio.sleep(1.3)
+        async with asyncio.timeout(30):
+            while not (stalled := [process for process in worker.pool._shared if process.stalled]):
+                await asyncio.sleep(0.02)
         result = await results(worker, call("add", a=1))
-        assert not frozen.done()
+        assert stalled[0].alive and not frozen.done()
         frozen.cancel()
         return result
 

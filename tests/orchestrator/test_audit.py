@@ -19,6 +19,7 @@ from orchestrator.audit import audit
 from orchestrator.errors import OffbeatError
 from orchestrator.recipe import load_recipe
 from tests.runs import episodes, read_lines, write_lines, write_recipe
+from tests.tiny import plain_logprobs
 from weight_sync.chain import Chain
 from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
 from weight_sync.export import load_version
@@ -511,13 +512,19 @@ def test_the_temperature_is_the_rows_own(run):
     broken(run, "logprobs", "step-000000.*version 0 gives", samples=0)
 
 
-def test_a_token_credited_to_the_wrong_version_is_found_unless_the_cache_was_kept(run):
-    def single_version(row):
-        return row["step"] and row["prompt_id"] % 2 == 0 and set(row["versions"]) == {-1, row["step"] - 1}
+def test_a_token_credited_to_the_wrong_version_is_found_unless_the_cache_was_kept(run, model_folder):
+    def next_version_differs(row):
+        """On the last token. Two versions may agree on one by chance."""
+        if not row["step"] or row["prompt_id"] % 2 or not row["versions"][-1] == row["versions"][-2] < row["step"]:
+            return False
+        source, chain = ModelConfig(str(model_folder())), Chain(run / "weights")
+        module = load_version(source, SYNC, chain, row["versions"][-1] + 1, torch.float32).requires_grad_(False)
+        return abs(plain_logprobs(module, row["tokens"], row["temperature"])[-1].item() - row["logprobs"][-1]) > 0.002
 
-    step, index = find(run, single_version)
-    rewrite(run, step, lambda rows, commit: put("versions", -1, step)(rows[index]))
-    assert broken(run, "logprobs", f"version {step} gives", samples=0)["staleness"].holds
+    step, index = find(run, next_version_differs)
+    wrong = pq.read_table(step_file(run, step))["versions"][index].as_py()[-1] + 1
+    rewrite(run, step, lambda rows, commit: put("versions", -1, wrong)(rows[index]))
+    assert broken(run, "logprobs", f"version {wrong} gives", samples=0)["staleness"].holds
     rewrite(run, step, in_force("rollout", keep_cache=True))
     assert "first spans only" in holds(run)["logprobs"].text
 

@@ -182,6 +182,8 @@ class Game:
 
     async def score(self, attempt):
         self.attempts.append(attempt)
+        for _ in range(6):  # lets a report of the last token through, however soon the timer below is due
+            await asyncio.sleep(0)
         await asyncio.sleep(0.002)
         return Score(1.0, {"right": 1.0})
 

@@ -179,7 +179,8 @@ async def test_sequences_go_on_through_updates_under_each_version(bench):
 async def test_running_and_waiting_requests_keep_their_budget_through_an_update(bench):
     parts, old = bench.train(), bench.engine.version
     shared = [10 + index % 40 for index in range(140)]  # more than a block of vLLM's cache
-    replies, tasks = bench.start(*(request(shared, 200 if seed < 4 else 3, seed=seed) for seed in range(6)))
+    budget = 360 if bench.config.engine == "vllm" else 200  # vLLM samples on while the update is prepared
+    replies, tasks = bench.start(*(request(shared, budget if seed < 4 else 3, seed=seed) for seed in range(6)))
     await bench.until_sampled(replies[:4], count=1)
     await bench.adopt(parts)
     await asyncio.gather(*tasks)
