@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import ctypes
 import functools
+import itertools
 import logging
 import math
 import os
@@ -35,6 +38,7 @@ _LOCAL_SETTINGS = {
 _LOCAL_CONSTANTS = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
 _TOKEN_PATH = "RAY_AUTH_TOKEN_PATH"
 _CONNECT_TIMEOUT = 10.0  # seconds
+_DISCONNECTS = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def connect(address: str | None, cpus: float, dashboard: bool = True) -> Iterato
         try:
             yield Cluster(local=False, dashboard=_url(context))
         finally:
-            ray.shutdown()
+            _disconnect()
 
 
 def _join(address: str) -> Any:
@@ -139,11 +143,22 @@ def _shut_down(started: set[psutil.Process]) -> None:
             descendants += process.children(recursive=True)
     if (node := ray._private.worker._global_node) is not None:
         node.all_processes.clear()
-    ray.shutdown()
+    _disconnect()
     for process in [*started, *descendants]:
         with contextlib.suppress(psutil.Error):
             process.kill()
     psutil.wait_procs(list(started), timeout=2)
+
+
+def _disconnect() -> None:
+    """Ray 2.61 stops its metrics thread only the first time. A later one lives on, and crashes the process if it
+    wakes while the C++ destructors run. So such a process ends, with its own status, as soon as Python has finished.
+    """
+    ray.shutdown()
+    libc = ctypes.CDLL(None)
+    if next(_DISCONNECTS) == 2 and hasattr(libc, "on_exit"):
+        atexit.register(libc.on_exit, libc._exit, None)  # C runs the last handler that was added first
+        atexit.register(libc.fflush, None)
 
 
 class _JobConfig(ray.job_config.JobConfig):

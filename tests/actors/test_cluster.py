@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -29,6 +30,20 @@ def where():
 
 with local_ray(cpus=1):
     print("found", *ray.get(ray.remote(where).remote()), sep="|")
+"""
+
+EXITING = """
+import atexit, ctypes, sys
+from actors.cluster import local_ray
+
+libc = ctypes.CDLL(None)
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"destructors")), None)
+atexit.register(print, "python")
+for _ in range(int(sys.argv[1])):
+    with local_ray(cpus=1):
+        pass
+sys.exit(3)
 """
 
 
@@ -70,6 +85,15 @@ def test_on_a_local_ray_a_package_in_the_current_folder_hides_nothing(tmp_path):
     done = subprocess.run(line, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
     ours = Path(__file__).resolve().parents[2] / "envs" / "__init__.py"
     assert f"found|{ours}|{tmp_path}|{Path.home()}|127.0.0.1" in done.stdout, done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs on_exit")
+@pytest.mark.parametrize(("times", "ran"), [(1, ["python", "destructors"]), (2, ["python"])])
+def test_no_destructor_runs_under_a_metrics_thread_that_ray_left_behind(times, ran):
+    done = subprocess.run([sys.executable, "-c", EXITING, str(times)], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 3, done.stderr
+    assert [line for line in done.stdout.splitlines() if line in ("python", "destructors")] == ran
 
 
 class Elsewhere:
