@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 VLLM_KERNELS ?= .venv-vllm/kernels
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+DEVICE ?= cuda
 
-.PHONY: quickstart install test test-slow test-vllm lint
+.PHONY: quickstart install test test-slow test-vllm gpu-check lint
 
 # Overrides go in ARGS: make quickstart ARGS="run.seed=1 run.dir=runs/seed1"
 quickstart: .venv/.installed
@@ -19,6 +21,10 @@ test-slow: .venv/.installed-dev
 
 test-vllm: .venv-vllm/.installed
 	OFFBEAT_REQUIRE_VLLM=1 VLLM_TARGET_DEVICE=cpu TORCHDYNAMO_DISABLE=1 .venv-vllm/bin/pytest -q -m vllm $(ARGS)
+
+# Installs nothing, so that it runs on a GPU machine with no network.
+gpu-check:
+	$(GPU_PYTHON) -m benchmarks.gpu_check --device $(DEVICE) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
