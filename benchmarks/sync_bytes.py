@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import zstandard
+import pyarrow as pa
 
 from benchmarks.harness import Options, Sample, Table, sample, train
 from orchestrator.run_folder import RunFolder
@@ -63,7 +63,7 @@ def _sizes(folder: Path) -> Sample:
     now = [tensor.view(-1).view(torch.int16).numpy() for tensor in weights.tensors.values()]
     before = [patterns.copy() for patterns in now]
     sizes: Sample = {key: [] for key in (*_CODINGS, "changed")}
-    compressor = zstandard.ZstdCompressor(level=3)
+    compressor = pa.Codec("zstd", 3)
     for link in (link for link in chain.links() if not link.anchor):
         weights.apply(link.version, chain.parts(link))
         changed = xor = 0

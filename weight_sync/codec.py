@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
 import xxhash
-import zstandard
 
 from weight_sync.config import PATTERN_BYTES, WeightsError
 
@@ -24,10 +24,6 @@ FORMAT = 1
 _PREFIX = struct.Struct("<4sII")  # magic, format, bytes of the header
 _TRAILER = 8  # bytes of the part's checksum
 _GAP = np.dtype("<u4")
-# Byte planes are close to noise with a skewed histogram: Huffman coding pays, and short chance matches only cost.
-_ZSTD = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=False
-)
 
 
 @dataclass(frozen=True)
@@ -74,8 +70,9 @@ def advance(name: str, shape: tuple[int, ...], start: int, held: np.ndarray, new
         values = new.take(changed)
         steps = (values - held.take(changed)).view(f"<i{held.itemsize}")  # wraps around
         zigzag = (steps << 1) ^ (steps >> (8 * held.itemsize - 1))
-        gaps = (np.diff(changed, prepend=-1) - 1).astype(_GAP)
-        payload = _compress([*_planes(gaps), *_planes(zigzag)])
+        gaps = changed.astype(_GAP)
+        gaps[1:] -= gaps[:-1] + 1
+        payload = _compress(plane.data for plane in (*_planes(gaps), *_planes(zigzag)))
         held[changed] = values
     if len(payload) >= held.nbytes:
         return dense_bucket(name, shape, start, held)
@@ -95,14 +92,14 @@ def read_sparse(bucket: Bucket, patterns: np.dtype) -> tuple[np.ndarray, np.ndar
         return np.empty(0, np.int64), np.empty(0, patterns)
     size = bucket.count * (_GAP.itemsize + patterns.itemsize)
     try:
-        raw = zstandard.ZstdDecompressor().stream_reader(bucket.payload).read(size + 1)
-    except zstandard.ZstdError as error:
-        raise WeightsError(f"{bucket} cannot be decoded ({error})") from error
-    if len(raw) != size:
-        raise WeightsError(f"{bucket} does not hold the {bucket.count} changes that it names")
+        raw = pa.decompress(bucket.payload, size, "zstd")  # refuses any other size
+    except OSError as error:
+        raise WeightsError(f"{bucket} does not hold the {bucket.count} changes that it names ({error})") from error
     planes = np.frombuffer(raw, np.uint8).reshape(-1, bucket.count)
     gaps, zigzag = _join(planes[: _GAP.itemsize], _GAP), _join(planes[_GAP.itemsize :], patterns)
-    indices = np.cumsum(gaps.astype(np.int64) + 1) + (bucket.start - 1)
+    indices = np.add(gaps, 1, dtype=np.int64)
+    indices[0] += bucket.start - 1
+    np.cumsum(indices, out=indices)
     if indices[-1] >= bucket.stop:
         raise WeightsError(f"{bucket} changes an element outside its range")
     return indices, (zigzag >> 1) ^ -(zigzag & 1)
@@ -111,7 +108,7 @@ def read_sparse(bucket: Bucket, patterns: np.dtype) -> tuple[np.ndarray, np.ndar
 def pack(part: Part) -> bytes:
     rows = [[b.name, b.shape, b.start, b.stop, b.checksum, b.coding, b.count, len(b.payload)] for b in part.buckets]
     fields = {"version": part.version, "base": part.base, "dtype": part.dtype, "buckets": rows}
-    header = zstandard.compress(json.dumps(fields, separators=(",", ":")).encode())
+    header = pa.compress(json.dumps(fields, separators=(",", ":")).encode(), "zstd", asbytes=True)
     pieces = [_PREFIX.pack(MAGIC, FORMAT, len(header)), header, *(bucket.payload for bucket in part.buckets)]
     digest = xxhash.xxh3_64()
     for piece in pieces:
@@ -131,12 +128,12 @@ def unpack(data: bytes) -> Part:
         raise WeightsError(f"a part has format {stored_format}, and this release reads {FORMAT}: upgrade Offbeat")
     try:
         return _parse(view[_PREFIX.size : -_TRAILER], header_size)
-    except (zstandard.ZstdError, ValueError, TypeError, KeyError) as error:
+    except (OSError, ValueError, TypeError, KeyError) as error:
         raise WeightsError(f"a part has a malformed header ({error})") from error
 
 
 def _parse(body: memoryview, offset: int) -> Part:
-    fields = json.loads(zstandard.ZstdDecompressor().stream_reader(body[:offset]).read())
+    fields = json.loads(pa.input_stream(body[:offset], compression="zstd").read())
     part = Part(fields["version"], fields["base"], fields["dtype"], [])
     width = PATTERN_BYTES[part.dtype]
     for name, shape, start, stop, digest, coding, count, size in fields["buckets"]:
@@ -155,7 +152,10 @@ def _parse(body: memoryview, offset: int) -> Part:
 
 def _planes(values: np.ndarray) -> np.ndarray:
     """Shape (bytes in a value, values): every lowest byte first."""
-    return np.ascontiguousarray(values.view(np.uint8).reshape(len(values), -1).T)
+    planes = np.empty((values.itemsize, len(values)), np.uint8)
+    for place, plane in enumerate(planes):  # faster than a transposed copy
+        np.right_shift(values, 8 * place, out=plane, casting="unsafe")
+    return planes
 
 
 def _join(planes: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -166,8 +166,11 @@ def _join(planes: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values
 
 
-def _compress(planes: Iterable[np.ndarray]) -> bytes:
+def _compress(planes: Iterable[memoryview]) -> bytes:
     """One zstd frame. Each plane ends a block, and so gets a Huffman table of its own."""
-    stream = zstandard.ZstdCompressor(compression_params=_ZSTD).compressobj()
-    blocks = [stream.compress(plane.data) + stream.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes]
-    return b"".join([*blocks, stream.flush()])
+    frame = pa.BufferOutputStream()
+    with pa.CompressedOutputStream(frame, "zstd") as stream:
+        for plane in planes:
+            stream.write(plane)
+            stream.flush()
+    return frame.getvalue().to_pybytes()

@@ -2,9 +2,9 @@ import json
 import struct
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import xxhash
-import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,17 +14,26 @@ from weight_sync.config import WeightsError
 U16 = np.dtype("<u2")
 
 
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def unzstd(frame):
+    assert frame.count(bytes.fromhex("28b52ffd")) == 1  # the magic number that starts a frame
+    return pa.input_stream(pa.py_buffer(frame), compression="zstd").read()
+
+
 def by_the_manual(rows, payload, stored_format=1, **fields):
     """A part built from docs/weight-sync.md alone."""
     header = {"version": 1, "base": 0, "dtype": "bfloat16", "buckets": rows, **fields}
-    packed = zstandard.compress(json.dumps(header).encode())
+    packed = zstd(json.dumps(header).encode())
     body = b"OBWT" + struct.pack("<II", stored_format, len(packed)) + packed + payload
     return body + struct.pack(">Q", xxhash.xxh3_64_intdigest(body))
 
 
 def test_reads_the_documented_format():
     # Elements 12 and 313 of the range [10, 400) move by -1 and +200: gaps 2 and 300, zigzags 1 and 400.
-    payload = zstandard.compress(bytes([2, 44, 0, 1, 0, 0, 0, 0, 1, 144, 0, 1]))
+    payload = zstd(bytes([2, 44, 0, 1, 0, 0, 0, 0, 1, 144, 0, 1]))
     part = codec.unpack(by_the_manual([["w", [20, 20], 10, 400, "0" * 16, "sparse", 2, len(payload)]], payload))
     indices, steps = codec.read_sparse(part.buckets[0], U16)
     assert (part.version, part.base, part.dtype) == (1, 0, "bfloat16")
@@ -32,16 +41,22 @@ def test_reads_the_documented_format():
     assert steps.tolist() == [65535, 200]
 
 
+def test_reads_a_frame_that_the_zstandard_package_wrote():
+    payload = bytes.fromhex("28b52ffd0038100000022c10000000011000000000100000000010000001901000000001010000")
+    indices, steps = codec.read_sparse(codec.Bucket("w", (390,), 0, 390, "", "sparse", 2, payload), U16)
+    assert (indices.tolist(), steps.tolist()) == ([2, 303], [65535, 200])
+
+
 def test_writes_the_documented_format():
     held, new = np.full(390, 7, U16), np.full(390, 7, U16)
     new[[2, 303]] = 6, 207
     data = codec.pack(codec.Part(1, 0, "bfloat16", [codec.advance("w", (20, 20), 10, held, new)]))
     magic, stored_format, size = struct.unpack_from("<4sII", data)
-    header, payload = json.loads(zstandard.decompress(data[12 : 12 + size])), data[12 + size : -8]
+    header, payload = json.loads(unzstd(data[12 : 12 + size])), data[12 + size : -8]
     row = ["w", [20, 20], 10, 400, f"{xxhash.xxh3_64_intdigest(new.tobytes()):016x}", "sparse", 2, len(payload)]
     assert (magic, stored_format) == (b"OBWT", 1)
     assert header == {"version": 1, "base": 0, "dtype": "bfloat16", "buckets": [row]}
-    assert list(zstandard.decompress(payload, 99)) == [2, 44, 0, 1, 0, 0, 0, 0, 1, 144, 0, 1]
+    assert list(unzstd(payload)) == [2, 44, 0, 1, 0, 0, 0, 0, 1, 144, 0, 1]
     assert int.from_bytes(data[-8:], "big") == xxhash.xxh3_64_intdigest(data[:-8])
 
 
@@ -103,13 +118,21 @@ def test_a_header_that_contradicts_itself_is_refused(row, fields):
         codec.unpack(by_the_manual([row], bytes(8), **fields))
 
 
+def test_a_header_that_is_not_zstd_is_refused():
+    body = b"OBWT" + struct.pack("<II", 1, 8) + b"not zstd"
+    with pytest.raises(WeightsError, match="malformed"):
+        codec.unpack(body + xxhash.xxh3_64_digest(body))
+
+
 @pytest.mark.parametrize(
     ("payload", "message"),
     [
-        (b"not zstd", "cannot be decoded"),
-        (zstandard.compress(bytes(5)), "does not hold"),
-        (zstandard.compress(bytes(7)), "does not hold"),
-        (zstandard.compress(bytes([4, 0, 0, 0, 2, 0])), "outside its range"),
+        (b"not zstd", "does not hold"),
+        (zstd(bytes(6))[:-1], "does not hold"),
+        (zstd(bytes(6)) + b"and more", "does not hold"),
+        (zstd(bytes(5)), "does not hold"),
+        (zstd(bytes(7)), "does not hold"),
+        (zstd(bytes([4, 0, 0, 0, 2, 0])), "outside its range"),
     ],
 )
 def test_a_payload_that_contradicts_its_header_is_refused(payload, message):
