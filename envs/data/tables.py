@@ -1,7 +1,6 @@
 """CSV and TSV. Every cell stays text, so `007` stays `007`.
 
-The header is the row, near the top, that names a prompt column; it also tells the delimiter. Column names are given as
-Python would spell them: `Ground Truth` is `ground_truth`.
+Column names are given as Python would spell them: `Ground Truth` is `ground_truth`.
 """
 
 from __future__ import annotations
@@ -13,27 +12,25 @@ from typing import Any
 
 from envs.data import limits
 from envs.data.dataset import Record
-from envs.data.shape import ANSWER_KEYS, Shape, plain_name
+from envs.data.header import find_header
+from envs.data.shape import Shape, plain_name
 from envs.data.text import lines
 from envs.protocol import TaskError
 
 DELIMITERS = ",;\t|"
-HEADER_LINES = 30  # how far down the header may be
 
 
 def read_table(path: str, encoding: str, shape: Shape, delimiters: str) -> Iterator[Record]:
     """`delimiters` are those to try, the likeliest first."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW))
-    top = list(itertools.islice(lines(path, encoding), HEADER_LINES))
-    if not any(line.strip() for line in top):
+    header = find_header(path, lines(path, encoding), shape, delimiters)
+    if header is None:
         return
-    skipped, delimiter, header = _find_header(top, shape, delimiters)
-    names = [plain_name(cell) for cell in header]
+    skipped, delimiter, padded = header.skipped, header.delimiter, header.padded
+    names = [plain_name(cell) for cell in header.cells]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise TaskError(f"{path}, line {skipped + 1}: two columns are named `{twice}`. Rename one.")
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
-    # Padding is layout only where the header shows it, as in `a, b`. Elsewhere a cell's spaces are its own.
-    padded = any(cell.startswith(" ") for cell in header[1:])
     dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": padded, "strict": not padded}
     if delimiter == "\t" and _quotes_are_text(itertools.islice(lines(path, encoding), skipped, None)):
         dialect["quoting"] = csv.QUOTE_NONE
@@ -58,22 +55,6 @@ def read_table(path: str, encoding: str, shape: Shape, delimiters: str) -> Itera
         raise TaskError(
             f'{origin} {number}: a quoted cell does not end properly ({error}). Write a quote inside a cell as "".'
         ) from None
-
-
-def _find_header(top: list[str], shape: Shape, delimiters: str) -> tuple[int, str, list[str]]:
-    """Lines before the header, the delimiter, and the header's cells."""
-    prompts = shape.prompt_columns()
-    answers = {plain_name(shape.answer_key)} if shape.answer_key else set(ANSWER_KEYS)
-    candidates = []
-    for index, line in enumerate(top):
-        for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            cells = [cell.replace('"', "") for cell in cells]  # quotes after padding are not taken off
-            names = {plain_name(cell) for cell in cells} - {""}
-            # The widest such row: a title can say "Prompt" too. With none, it at least lets the error list columns.
-            rank = (bool(names & prompts), bool(names & prompts and names & answers), min(len(names), 2), -index)
-            candidates.append(((*rank, len(names)), index, delimiter, cells))
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
 def _is_header(cells: list[str], names: list[str]) -> bool:

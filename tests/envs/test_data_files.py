@@ -9,7 +9,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from envs.config import DataConfig
@@ -95,6 +95,67 @@ def test_a_table_gives_the_same_rows_however_it_is_laid_out(tmp_path, content):
 )
 def test_json_gives_the_same_rows_however_it_is_laid_out(tmp_path, content):
     assert columns(load(tmp_path, "a.json", content)) == columns(load(tmp_path, "a.jsonl", content)) == ROWS
+
+
+CELLS = [
+    "Convert this:\ninput,output\n1,2\nto JSON",
+    "Read:\n| input | output |\n|---|---|\n| 1 | 2 |\n",
+    "Read:\nquestion;answer\nquestion\tanswer\n",
+    'Say "hi":\n"input","output"\n',
+    "Long:\ninput,output\n" + "1,2\n" * 100,
+    "| input | output |",
+    "Columns; input; output; more",
+]
+
+
+@pytest.mark.parametrize("cell", CELLS, ids=lambda cell: ascii(cell[:24]))
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("title", ["", "Prompt\n\n"])
+def test_text_inside_a_cell_is_never_the_header(tmp_path, cell, delimiter, title):
+    rows = [{"prompt": "first", "gold": "1"}, {"prompt": cell, "gold": "2"}, {"prompt": "last", "gold": cell}]
+    assert columns(load(tmp_path, "a.csv", title + table(delimiter, rows))) == rows
+
+
+PIECES = ["input,output", "input;output", "|input|output|", "input\toutput", "\n", '"', ",", ";", "|", " ", "x"]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.lists(st.sampled_from(PIECES), max_size=5).map("".join), min_size=1, max_size=4),
+    st.sampled_from(",;\t|"),
+)
+@example(["a,b;", "\ninput,output\n"], ",")  # to a reader of semicolons, a cell opens at the end of the first
+def test_whatever_the_cells_hold_a_valid_table_gives_all_its_rows(tmp_path_factory, cells, delimiter):
+    rows = [{"prompt": "q", "gold": cell} for cell in cells]
+    assert columns(load(tmp_path_factory.mktemp("cells"), "a.csv", table(delimiter, rows))) == rows
+
+
+def test_a_padded_cell_or_one_in_a_lone_column_is_not_the_header(tmp_path):
+    cell = "a\ninput,output\nb"
+    assert columns(load(tmp_path, "a.csv", f'gold , prompt\n1 , "{cell}" \n')) == [{"gold": "1", "prompt": cell}]
+    assert columns(load(tmp_path, "a.csv", f'prompt\n"{cell}"\n')) == [{"prompt": cell}]
+    with pytest.raises(TaskError, match=r"no prompt column \(found: q, a\)"):
+        load(tmp_path, "a.csv", f'q,a\n1,"{cell}"\n')
+
+
+@pytest.mark.parametrize(
+    "title",
+    ['"Best of May\n', '"Notes:\nprompt,answer\nare below"\n', "Prompt, final\n", "Prompt,Be brief\nModel,small\n\n"],
+)
+def test_a_title_may_hold_quotes_and_column_names(tmp_path, title):
+    assert columns(load(tmp_path, "a.csv", title + CSV)) == ROWS
+
+
+def test_a_column_name_may_span_lines(tmp_path):
+    assert load(tmp_path, "a.csv", 'prompt,"Ground\nTruth"\nq,7\n')[0].answer == "7"
+
+
+def test_a_row_that_could_be_the_header_is_refused_until_the_columns_are_named(tmp_path):
+    content = "prompt,gold\nup,down\ninput,output\nleft,right\n"
+    with pytest.raises(TaskError, match=r"a\.csv: the header could be line 1 or line 3.*data\.prompt_key"):
+        load(tmp_path, "a.csv", content)
+    dataset = load(tmp_path, "a.csv", content, prompt_key="prompt", answer_key="gold")
+    assert [row.answer for row in dataset] == ["down", "output", "right"]
 
 
 def test_a_lone_row_is_not_taken_for_a_table(tmp_path):

@@ -1,0 +1,103 @@
+"""Finding a table's header and delimiter.
+
+The header is the record, near the top, that names a prompt column. What stands above it is a title. Text inside a cell
+is never a header.
+"""
+
+from __future__ import annotations
+
+import csv
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from envs.data.shape import ANSWER_KEYS, Shape, plain_name
+from envs.protocol import TaskError
+
+HEADER_LINES = 30  # how far down the header may begin
+
+
+@dataclass(frozen=True)
+class Header:
+    skipped: int  # lines above it
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names(self) -> set[str]:
+        return {plain_name(cell) for cell in self.cells} - {""}
+
+    @property
+    def padded(self) -> bool:
+        """Padding is layout only where the header shows it, as in `a, b`. Elsewhere a cell's spaces are its own."""
+        return any(cell.startswith(" ") for cell in self.cells[1:])
+
+
+def find_header(path: str, text: Iterator[str], shape: Shape, delimiters: str) -> Header | None:
+    """None if the top of the file is blank. `delimiters` are those to try, the likeliest first."""
+    prompts = shape.prompt_columns()
+    answers = {plain_name(shape.answer_key)} if shape.answer_key else set(ANSWER_KEYS)
+
+    def rank(header: Header) -> tuple[bool, bool, int, int, int]:
+        """A title can say "Prompt" too. With no prompt column, the best record at least lets the error list columns."""
+        names = header.names
+        prompted = bool(names & prompts)
+        return prompted, prompted and bool(names & answers), min(len(names), 2), -header.skipped, len(names)
+
+    best: Header | None = None
+    unbroken = False  # every record since `best` could be one of its rows
+    following = 0
+    while (skipped := following) < HEADER_LINES:
+        table = best if best and best.names & prompts and len(best.names) > 1 else None
+        text, record = _next_record(text, table.delimiter if table else delimiters)
+        if not record:
+            break
+        following += len(record)
+        if not "".join(record).strip():
+            unbroken = False
+            continue
+        readings = [Header(skipped, delimiter, _cells(record, delimiter)) for delimiter in delimiters]
+        is_row = False
+        if table:
+            cells = _cells(record, table.delimiter, table.padded)
+            if is_row := len(cells) == len(table.cells) and any(map(str.strip, cells)):
+                readings = [Header(skipped, table.delimiter, cells)]  # any other delimiter in it is a cell's text
+        found = max(readings, key=rank)
+        if best is None or rank(found) > rank(best):
+            if best and is_row and unbroken and not _is_title(best, found):
+                raise TaskError(
+                    f"{path}: the header could be line {best.skipped + 1} or line {skipped + 1}. If it is the first, "
+                    "set data.prompt_key and data.answer_key; if the second, remove the lines above it."
+                )
+            best, unbroken = found, True
+        else:
+            unbroken = unbroken and is_row
+    return best
+
+
+def _is_title(upper: Header, lower: Header) -> bool:
+    """Of two records of one width: the upper is prose, as in `Prompt, final`, or is filled out with empty cells."""
+    return upper.padded or (not upper.cells[-1].strip() and len(upper.names) < len(lower.names))
+
+
+def _next_record(text: Iterator[str], delimiters: str) -> tuple[Iterator[str], list[str]]:
+    """The rest of the text, and the next record's lines. A line break is in a cell if any delimiter makes it so."""
+    text, *ahead = itertools.tee(text, len(delimiters) + 1)
+    return text, list(itertools.islice(text, max(map(_record_lines, ahead, delimiters))))
+
+
+def _record_lines(text: Iterator[str], delimiter: str) -> int:
+    """How many lines the next record takes. A quote that does not close properly, as in a title, opens no cell."""
+    # Spaces are dropped because a strict reader refuses padding around a quoted cell.
+    bare = (line if delimiter == " " else line.replace(" ", "") for line in text)
+    reader = csv.reader(bare, delimiter=delimiter, strict=True)
+    try:
+        next(reader, None)
+    except csv.Error:
+        return 1
+    return reader.line_num
+
+
+def _cells(record: list[str], delimiter: str, padded: bool = False) -> list[str]:
+    cells = next(csv.reader(record, delimiter=delimiter, skipinitialspace=padded), [])
+    return [cell.replace('"', "") for cell in cells]  # quotes after padding are not taken off
