@@ -54,15 +54,25 @@ class Sandbox:
             )
 
     async def run(
-        self, pieces: Sequence[str], tests: str | None = None, entry: str = "", stdin: str = "", errors: bool = True
+        self,
+        pieces: Sequence[str],
+        tests: str | None = None,
+        entry: str = "",
+        stdin: str = "",
+        errors: bool = True,
+        arguments: list[Any] | None = None,
     ) -> Result:
-        """Run `pieces` of source in one namespace, then `tests`. Raises TaskError only if the sandbox itself failed."""
+        """Run `pieces` of source in one namespace, then `tests`. Raises TaskError only if the sandbox itself failed.
+
+        With `arguments`, the function `entry` is called instead, and standard output is only its result, as JSON.
+        """
         token = secrets.token_hex(16)
         as_root = self.isolated and os.geteuid() == 0
         request = {
             "pieces": list(pieces),
             "tests": tests,
             "entry": entry,
+            "arguments": arguments,
             "stdin": stdin,
             "errors": errors,
             "token": token,

@@ -74,8 +74,19 @@ def _finish(result: object) -> None:
         __import__("asyncio").run(result)  # slow to import
 
 
+def _call(entry: str, arguments: list, scope: dict) -> str:
+    """The result, as JSON, of a function or of a method of LeetCode's `Solution`."""
+    method = hasattr(scope.get("Solution"), entry)
+    function = getattr(scope["Solution"](), entry) if method else scope[entry]
+    return json.dumps(function(*arguments), default=lambda value: value.tolist())  # NumPy's values
+
+
 def _run(request: dict) -> None:
-    script = request["tests"] is None
+    calling = request["arguments"] is not None
+    script = request["tests"] is None and not calling
+    if calling:  # what the program prints must not mix with the result
+        output = os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     module = sys.modules["__main__"] = sys.modules["solution"] = type(sys)("__main__" if script else "solution")
     vars(module).update(exit=sys.exit, quit=sys.exit)
     try:
@@ -84,7 +95,10 @@ def _run(request: dict) -> None:
     except SystemExit as stop:
         if stop.code or not script:
             raise
-    if not script:
+    if calling:
+        with open(output, "w") as file:
+            file.write(_call(request["entry"], request["arguments"], vars(module)))
+    elif not script:
         _test(request["tests"], request["entry"], vars(module))
     elif "threading" in sys.modules:  # contest programs often do their work on a thread with a deeper stack
         sys.modules["threading"]._shutdown()

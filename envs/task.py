@@ -8,16 +8,20 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from envs.agents.programs import Program, read_program
 from envs.calling import plain
 from envs.config import EnvConfig
 from envs.environment import Environment
 from envs.protocol import TaskError
+from envs.rewards.base import UnusableRow
 from envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
 from envs.rewards.user import UserReward
 from envs.tools import Tool
+
+if TYPE_CHECKING:
+    from envs.data import Dataset
 
 __all__ = ["Task", "absolute_env", "absolute_reward"]
 
@@ -81,6 +85,19 @@ class Task:
                 if program := environment or agent:
                     program.check(source, columns[source])
         return cls(env, terms, environment, toolset, tuple(roles), agent)
+
+    def check_rows(self, dataset: Dataset) -> None:
+        """Refuse a source of which a reward can score no row. Among usable rows, an unusable one goes unscored."""
+        for term in self.terms[dataset.name]:
+            first: UnusableRow | None = None
+            for row in dataset:
+                try:
+                    term.reward.check_row(row)
+                    break
+                except UnusableRow as error:
+                    first = first or error
+            else:
+                raise TaskError(f"reward {term.label} can score no row of {dataset.name}. {dataset.place(0)}: {first}")
 
     def files(self) -> dict[str, str]:
         """The digest of each of the user's files, under a label that does not depend on where the file is."""

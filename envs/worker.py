@@ -20,7 +20,7 @@ from envs.calling import one_line
 from envs.environment import as_messages
 from envs.pool import Failed, Fault, Lost, Pool, Process
 from envs.protocol import Attempt, Feedback, Opening, Reply, Row, Score, SessionLost, TaskError
-from envs.rewards.base import Values
+from envs.rewards.base import UnusableRow, Values
 from envs.rewards.spec import Term
 from envs.task import Task
 from envs.thinking import split_thinking
@@ -106,6 +106,8 @@ class EnvWorker:
     async def _values(self, term: Term, attempt: Attempt) -> Values | str:
         try:
             return await term.reward.score(attempt, self.pool, self.task.env)
+        except UnusableRow as error:
+            return f"{_describe_row(attempt)}: {error}"
         except (Failed, TaskError) as error:
             return str(error)
         except Fault as error:
@@ -221,6 +223,13 @@ class EnvWorker:
                 await host.call(self.task.environment, "close", name, timeout=self.task.env.step_timeout)
         finally:
             host.release()
+
+
+def _describe_row(attempt: Attempt) -> str:
+    """A worker does not know a row's line, so it names the row by its prompt."""
+    asked = [message.get("content") for message in as_messages(attempt.row.prompt) if message["role"] == "user"]
+    start = one_line(str(asked[-1]), 60) if asked else ""
+    return f"the row of {attempt.source} with the prompt {start!r}" if start else f"a row of {attempt.source}"
 
 
 async def _answer(session: str, task: asyncio.Task[Feedback]) -> Feedback:

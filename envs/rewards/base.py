@@ -6,15 +6,25 @@ crash to the pool.
 
 from __future__ import annotations
 
+import ast
+import contextlib
+import json
 import math
+import re
+import reprlib
 from collections.abc import Collection
 from typing import Any
 
+from envs.calling import one_line
 from envs.config import EnvConfig
 from envs.pool import Pool
-from envs.protocol import Attempt, TaskError
+from envs.protocol import Attempt, Row, TaskError
 
 Values = dict[str, float]  # the reward under "score", and extras to log. Without "score", the reward does not apply
+
+
+class UnusableRow(TaskError):
+    """A row cannot be scored, whatever the reply. Cause and remedy: whoever knows the row's place adds it."""
 
 
 class Reward:
@@ -24,6 +34,9 @@ class Reward:
 
     def check(self, env: EnvConfig, source: str, columns: Collection[str]) -> None:
         """Refuse, before the run starts, what could never be scored."""
+
+    def check_row(self, row: Row) -> None:
+        """Raises UnusableRow if `score` would."""
 
     async def start(self, pool: Pool) -> None:
         """Get ready for the first call."""
@@ -35,13 +48,54 @@ class Reward:
         """Free what `score` opened."""
 
 
-def accepted_answers(attempt: Attempt) -> list[str]:
-    """The row's answer as text. A list gives alternatives."""
-    answer = attempt.row.answer
+def accepted_answers(row: Row, mapping_as_text: bool = True) -> list[str]:
+    """The row's answer as text. A list gives alternatives, and so does Search-R1's `{"target": [...]}`.
+
+    With `mapping_as_text`, any other text that spells a mapping is an answer like any other.
+    """
+    answer = row.answer
+    if isinstance(spelled := decoded(answer), dict) and spelled:
+        answer = spelled if isinstance(_target(spelled), list) or not mapping_as_text else answer
+    if isinstance(answer, dict):
+        answer = _target(answer)
+    if _holds_mapping(answer):
+        raise UnusableRow(
+            f"its answer, {shown(row.answer)}, holds a mapping, which cannot be compared with a reply. Give text, a "
+            "number, a list of these or {target: [...]}, or point data.answer_key at the value, as in answer.value."
+        )
     answers = [str(item).strip() for item in (answer if isinstance(answer, list) else [answer]) if item is not None]
     if not any(answers):
-        raise TaskError(f"a row of {attempt.source} has no answer to compare with. Fill it in, or remove the row.")
+        raise UnusableRow("it has no answer to compare with. Fill it in, or remove the row.")
     return [answer for answer in answers if answer]
+
+
+def _target(answer: dict[str, Any]) -> Any:
+    """What is under `target`, if that is all there is but the nulls with which Arrow pads. Otherwise the mapping."""
+    alone = all(value is None for key, value in answer.items() if key != "target")
+    return answer.get("target") if alone else answer
+
+
+def _holds_mapping(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(_holds_mapping, value)))
+
+
+def decoded(value: Any) -> Any:
+    """The list or mapping that text spells, in JSON or as pandas writes it into a table. Otherwise `value`."""
+    if not (isinstance(value, str) and re.match(r"\s*[\[{]", value)):
+        return value
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if re.match(r"""[\s\[{]*['"]""", value):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            literal = ast.literal_eval(value.strip())
+            if json.loads(json.dumps(literal)) == literal:  # no tuple, set or key that JSON would change
+                return literal
+    return value
+
+
+def shown(value: Any) -> str:
+    """`value`, short enough for an error."""
+    return one_line(reprlib.repr(value), 80)
 
 
 def finite(value: Any) -> float | None:

@@ -1,6 +1,7 @@
 """The `code` reward: 1 if the reply's Python passes every test of its row, in the sandbox.
 
-Whatever the program does (fail, exit, loop, print too much) scores 0. Only a failure of the sandbox is unscored.
+Whatever the program does (fail, exit, loop, print too much) scores 0. A failure of the sandbox, and tests that
+cannot be used, are unscored.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import ast
 import asyncio
 import contextlib
 import json
+import math
 import re
 import textwrap
 from collections.abc import Collection
@@ -16,11 +18,13 @@ from typing import Any
 
 from envs.config import EnvConfig
 from envs.pool import Pool
-from envs.protocol import Attempt, TaskError
+from envs.protocol import Attempt, Row, TaskError
 from envs.rewards.base import Reward, Values, option
+from envs.rewards.code_tests import TEST_COLUMNS, Calls, StdinCase, read_tests
 from envs.sandbox import Result, Sandbox
 
-TEST_COLUMNS = ("tests", "test", "test_list")
+PRELUDE = "from typing import *"  # LeetCode's starter code uses `List` without importing it
+TOLERANCE = 1e-9  # relative or absolute, where a function should return a float
 _FENCE = re.compile(r"^[ \t]*```[ \t]*([\w+#-]*)[ \t\r]*$|^[^`\n]*```(python3?|py)[ \t\r]*$", re.MULTILINE)
 
 
@@ -33,7 +37,8 @@ def extract_code(text: str, entry: str = "") -> str:
         block = text[opening.end() + 1 : closing.start() if closing else len(text)].rstrip().removesuffix("```")
         if (opening[1] or opening[2] or "python").lower() in ("python", "python3", "py") and block.strip():
             blocks.append(textwrap.dedent(block) if opening[0][0] in " \t" else block)
-    for pattern in (rf"^def {re.escape(entry)}\(", r"^(?:def|class) |input\(|stdin", ""):
+    defines = rf"def {re.escape(entry)}\("
+    for pattern in (f"^{defines}", rf"^[ \t]+{defines}self\b", r"^(?:def|class) |input\(|stdin", ""):
         if found := [block for block in blocks if re.search(pattern, block, re.MULTILINE)]:
             return found[-1]
     return text.partition("```")[0]
@@ -65,17 +70,20 @@ class Code(Reward):
         return Sandbox(env.sandbox != "unsafe", self.timeout, self.memory_mb)
 
     def check(self, env: EnvConfig, source: str, columns: Collection[str]) -> None:
-        if not set(self.columns) & set(columns):
+        if not any(key in columns or key.partition(".")[0] in columns for key in self.columns):
             raise TaskError(
                 f"reward code: {source} has no column {' or '.join(self.columns)} (found: {', '.join(columns)}). "
                 "Set the reward's options.tests_key."
             )
         self._sandbox(env).check("reward code")
 
+    def check_row(self, row: Row) -> None:
+        read_tests(row.columns, self.columns)
+
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
         columns = attempt.row.columns
-        entry = str(columns.get("entry_point") or "")
-        tests = self._tests(attempt, entry)
+        tests = read_tests(columns, self.columns)
+        entry = tests.function if isinstance(tests, Calls) else str(columns.get("entry_point") or "")
         code = extract_code(attempt.reply.final, entry)
         if not code.strip():
             return {"score": 0.0, "timeout": 0.0}
@@ -84,56 +92,51 @@ class Code(Reward):
         async with self._slots:
             if isinstance(tests, str):
                 result = await sandbox.run(_pieces(code, entry, columns.get("prompt")), tests, entry)
+            elif isinstance(tests, Calls):
+                result = await _run_calls(sandbox, code, tests)
             else:
                 result = await _run_cases(sandbox, code, tests)
         return {"score": float(result.ending == "passed"), "timeout": float(result.ending == "timeout")}
 
-    def _tests(self, attempt: Attempt, entry: str) -> str | list[dict[str, Any]]:
-        """Python source, or cases of input and output. Tests that could not fail are an error, not a pass."""
-        columns = attempt.row.columns
-        tests = next((columns[key] for key in self.columns if columns.get(key)), None)
-        if isinstance(tests, str) and tests.lstrip().startswith("["):  # a list, from a table of text
-            with contextlib.suppress(ValueError):
-                tests = json.loads(tests)
-        if tests and isinstance(tests, list):
-            if all(isinstance(case, dict) and {"input", "output"} <= case.keys() for case in tests):
-                return tests
-            if all(isinstance(line, str) for line in tests):
-                tests = "\n".join(tests)
-        place = f"a row of {attempt.source}"
-        if not isinstance(tests, str) or not tests.strip():
-            raise TaskError(f"{place} has no usable tests. Give Python source, or a list of {{input, output}}.")
-        try:
-            tree = ast.parse(tests)
-        except (SyntaxError, ValueError) as error:
-            raise TaskError(f"the tests of {place} are not Python ({error}). Correct them.") from None
-        for name in _uncalled(tree):
-            if name == "check" and not entry:
-                raise TaskError(f"the tests of {place} never call `check`. Add an `entry_point` column.")
-            if name.startswith("test"):
-                raise TaskError(f"the tests of {place} never call `{name}`, which needs arguments. Add the calls.")
-        return tests
 
-
-def _uncalled(tests: ast.Module) -> list[str]:
-    """The functions that need arguments, and that the tests define but never use."""
-    used = {node.id for node in ast.walk(tests) if isinstance(node, ast.Name)}
-    return [
-        node.name
-        for node in tests.body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        and node.name not in used
-        and all("mark." in ast.unparse(each) for each in node.decorator_list)  # any other decorator may supply them
-        and (node.name == "check" or len(node.args.args) > len(node.args.defaults))
-    ]
-
-
-async def _run_cases(sandbox: Sandbox, code: str, cases: list[dict[str, Any]]) -> Result:
+async def _run_cases(sandbox: Sandbox, code: str, cases: list[StdinCase]) -> Result:
     """The expected output never enters the sandbox."""
     for case in cases:
-        result = await sandbox.run([code], stdin=str(case["input"]), errors=False)
+        result = await sandbox.run([code], stdin=case.input, errors=False)
         if result.ending != "passed":
             break
-        if result.output.split() != str(case["output"]).split():
+        if result.output.split() != case.output.split():
             return Result("failed", result.output)
     return result
+
+
+async def _run_calls(sandbox: Sandbox, code: str, calls: Calls) -> Result:
+    """The expected results never enter the sandbox."""
+    # APPS and TACO put each result of some problems in a list of one. The function must match one reading throughout.
+    readings = [calls.results]
+    if all(isinstance(wanted, list) and len(wanted) == 1 for wanted in calls.results):
+        readings.append([wanted for (wanted,) in calls.results])
+    for index, arguments in enumerate(calls.arguments):
+        result = await sandbox.run([PRELUDE, code], entry=calls.function, arguments=arguments, errors=False)
+        if result.ending != "passed":
+            break
+        readings = [results for results in readings if _returned(result, results[index])]
+        if not readings:
+            return Result("failed", result.output)
+    return result
+
+
+def _returned(result: Result, wanted: Any) -> bool:
+    with contextlib.suppress(ValueError, RecursionError, OverflowError):  # the program chose the output
+        return _equal(json.loads(result.output), wanted)
+    return False
+
+
+def _equal(got: Any, wanted: Any) -> bool:
+    if isinstance(got, list) and isinstance(wanted, list):
+        return len(got) == len(wanted) and all(map(_equal, got, wanted))
+    if isinstance(got, dict) and isinstance(wanted, dict):
+        return got.keys() == wanted.keys() and all(_equal(got[key], wanted[key]) for key in wanted)
+    if isinstance(got, int | float) and isinstance(wanted, float):
+        return math.isclose(got, wanted, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+    return bool(got == wanted)

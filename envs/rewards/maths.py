@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from envs.config import EnvConfig
 from envs.pool import Pool
-from envs.protocol import Attempt
+from envs.protocol import Attempt, Row
 from envs.rewards.answers import LONGEST, announced, marked
 from envs.rewards.base import Reward, Values, accepted_answers, option
 
@@ -155,8 +155,12 @@ class Math(Reward):
     def __init__(self, strict: bool = False) -> None:
         self.strict = option("strict", strict, bool)
 
+    def check_row(self, row: Row) -> None:
+        accepted_answers(row, mapping_as_text=False)
+
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
-        golds = [_tidy(marked(gold) or announced(gold) or gold) for gold in accepted_answers(attempt)]
+        accepted = accepted_answers(attempt.row, mapping_as_text=False)
+        golds = [_tidy(marked(gold) or announced(gold) or gold) for gold in accepted]
         answer, unit = final_answer(attempt.reply.final, self.strict, attempt.reply.finish_reason != "length")
         for gold in [gold.value for gold in golds if answer and _same_unit(gold.unit, unit)]:
             equal = _plainly_equal(gold, answer)

@@ -10,7 +10,7 @@ from typing import Any
 
 from envs.config import EnvConfig
 from envs.pool import Pool
-from envs.protocol import Attempt, TaskError
+from envs.protocol import Attempt, Row, TaskError
 from envs.rewards.answers import announced, boxed, marked, tagged
 from envs.rewards.base import Reward, Values, accepted_answers, finite, option
 
@@ -23,8 +23,11 @@ class Exact(Reward):
     def __init__(self, ignore_case: bool = False) -> None:
         self.ignore_case = option("ignore_case", ignore_case, bool)
 
+    def check_row(self, row: Row) -> None:
+        accepted_answers(row)
+
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
-        golds = set(map(self._fold, accepted_answers(attempt)))
+        golds = set(map(self._fold, accepted_answers(attempt.row)))
         final = attempt.reply.final
         answer = marked(final)
         if answer is None:

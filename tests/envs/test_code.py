@@ -93,6 +93,117 @@ def test_cases_of_input_and_output():
     assert rewards("code", [(entry, "print(sum(map(int, input().split())))\nexit()"), (entry, "print(5)")]) == [1, 0]
 
 
+SUM = "print(sum(map(int, input().split())))"
+LAYOUTS = {
+    "mapping": lambda tests: {"tests": tests},
+    "JSON": lambda tests: {"tests": json.dumps(tests)},
+    "pandas": lambda tests: {"tests": repr(tests)},
+    "APPS": lambda tests: {"input_output": json.dumps(tests)},
+    "verl": lambda tests: {"reward_model": {"style": "rule", "ground_truth": json.dumps(tests)}},
+    "verl in a table": lambda tests: {"reward_model": json.dumps({"ground_truth": tests})},
+}
+
+
+@needs_sandbox
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lists_of_inputs_and_outputs_pass_only_a_right_program(layout):
+    entry = row(**LAYOUTS[layout]({"inputs": ["1 2\n", "2 2\n"], "outputs": ["3\n", "4\n"]}))
+    assert rewards("code", [(entry, reply) for reply in (SUM, "pass", "print(3)")]) == [1, 0, 0]
+
+
+@needs_sandbox
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_fn_name_calls_the_function_and_compares_its_result(layout):
+    entry = row(**LAYOUTS[layout]({"fn_name": "add", "inputs": [[1, 0], [1, 2]], "outputs": [1, 3]}))
+    assert rewards("code", [(entry, reply) for reply in (ADD, SUBTRACT, "pass")]) == [1, 0, 0]
+
+
+@needs_sandbox
+def test_inputs_and_outputs_may_be_lists_of_lines():
+    styles = [
+        {"inputs": [["1", "2"]], "outputs": [["3", "-1"]], "fn_name": None},
+        [{"input": ["1\n", "2\n"], "output": ["3", "-1"]}],
+    ]
+    right = "a, b = int(input()), int(input())\nprint(a + b)\nprint(a - b)"
+    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (right, "pass")]) == [1, 0] * 2
+
+
+@needs_sandbox
+def test_calls_are_read_as_each_data_set_writes_them():
+    styles = [
+        {"fn_name": "add", "inputs": [[1, 2]], "outputs": [[3]]},
+        {"fn_name": "add", "inputs": ["1\n2"], "outputs": ["3"]},
+        [{"type": "function_call", "fn_name": "add", "input": [1, 2], "output": [3]}],
+        {"fn_name": "add", "inputs": [[0.1, 0.2]], "outputs": [0.3]},
+    ]
+    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (ADD, SUBTRACT)]) == [1, 0] * 4
+
+
+@needs_sandbox
+def test_only_what_a_called_function_returns_counts():
+    entry = row(tests={"fn_name": "pair", "inputs": [[[2, 1]]], "outputs": [[1, 2]]})
+    method = "class Solution:\n    def pair(self, xs: List[int]): return sorted(xs)\n"
+    replies = {
+        "def pair(xs): print('debug'); return min(xs), max(xs)": 1,
+        "def pair(xs): return sorted(xs)\nif __name__ == '__main__': input()": 1,
+        f"```python\n{method}```\nUse:\n```python\ndef demo(): ...\n```": 1,
+        "def pair(xs): print([1, 2])": 0,
+        "def pair(xs): return 1": 0,
+        "def pair(xs): return '[1, 2]'": 0,
+        "def pair(xs): raise SystemExit(0)": 0,
+        "class Any:\n    def __eq__(self, other): return True\ndef pair(xs): return Any()": 0,
+    }
+    assert rewards("code", [(entry, reply) for reply in replies]) == list(replies.values())
+
+
+@needs_sandbox
+def test_a_list_of_one_is_unwrapped_only_if_every_result_is():
+    listed = row(tests={"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [2, 2]]})
+    wrapped = row(tests={"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [2]]})
+    pairs = [(listed, "[n] * n"), (listed, "1 if n == 1 else [2, 2]"), (wrapped, "1 if n == 1 else [2]")]
+    assert rewards("code", [(entry, f"def f(n): return {result}") for entry, result in pairs]) == [1, 0, 0]
+
+
+@needs_sandbox
+def test_tests_key_reaches_into_an_object():
+    reward = {"name": "code", "options": {"tests_key": "extra_info.checks"}}
+    assert rewards(reward, [(row(extra_info={"checks": TESTS}), code) for code in (ADD, SUBTRACT)]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"tests": {"stdin": ["1"], "stdout": ["1"]}}, "no known shape"),
+        ({"tests": '{"stdin": ["1"], "stdout": ["1"]}'}, "no known shape"),
+        ({"tests": '[{"in": 1, "out": 1}]'}, "no known shape"),
+        ({"tests": "[]"}, "no known shape"),
+        ({"tests": "{'inputs': array(['1']), 'outputs': array(['1'])}"}, "assert nothing"),
+        ({"tests": ['{"input": "1", "output": "1"}']}, "assert nothing"),
+        ({"tests": ["add(1, 2) == 3"]}, "assert nothing"),
+        ({"tests": "3"}, "assert nothing"),
+        ({"tests": "# to do"}, "assert nothing"),
+        ({"reward_model": {"ground_truth": "sqrt(2)"}}, "no known shape"),
+        ({"tests": {"inputs": [], "outputs": []}}, "at least one case"),
+        ({"tests": {"inputs": ["1", "2"], "outputs": ["1"]}}, "same length"),
+        ({"tests": {"inputs": "1", "outputs": "1"}}, "two lists"),
+        ({"tests": {"inputs": ["1"], "outputs": ["1"], "checker": "any order"}}, "unknown key `checker`"),
+        ({"tests": {"inputs": ["1"], "outputs": ["\n"]}}, "an empty program would pass"),
+        ({"tests": {"inputs": [[1, 2]], "outputs": [3]}}, "add fn_name"),
+        ({"tests": {"inputs": [["a"]], "outputs": ["a"]}, "entry_point": "add"}, "Add fn_name"),
+        ({"tests": [{"input": {"a": 1}, "output": "1"}]}, "input is {'a': 1}"),
+        ({"tests": [{"input": "1", "output": None}]}, "output is None"),
+        ({"tests": [{"input": "1", "output": "1", "testtype": "functional"}]}, "Add fn_name"),
+        ({"tests": {"fn_name": "a b", "inputs": [[1]], "outputs": [1]}}, "fn_name is 'a b'"),
+        ({"tests": {"fn_name": "add", "inputs": [{"a": 1}], "outputs": [1]}}, "a list of arguments"),
+        ({"tests": {"fn_name": "add", "inputs": ["a = 1"], "outputs": ["1"]}}, "a list of arguments"),
+    ],
+)
+def test_tests_that_are_not_understood_are_refused_with_row_and_cause(columns, cause):
+    [score] = scores("code", [(row(prompt="Add them.", **columns), "pass")], sandbox="unsafe")
+    assert score.reward is None
+    assert "the row of train with the prompt 'Add them.'" in score.error and cause in score.error
+
+
 @needs_sandbox
 def test_standard_error_is_no_part_of_a_programs_answer():
     entry = row(tests=[{"input": "", "output": "5"}])

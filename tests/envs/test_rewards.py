@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from envs.config import EnvConfig
+from envs.data import Dataset
+from envs.data.shape import Shape
 from envs.protocol import Row, TaskError
 from envs.task import Task, absolute_env, absolute_reward
 from envs.thinking import split_thinking
@@ -96,6 +98,43 @@ def test_exact_match():
     assert rewards("exact", [(row("New York"), text) for text, _ in cases]) == [want for _, want in cases]
     assert rewards({"name": "exact", "options": {"ignore_case": True}}, [(row("New York"), "new york")]) == [1]
     assert rewards("exact", [(row("007"), "7"), (row(0), "0"), (row(["a", "b"]), "b")]) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("reward", ["exact", "math"])
+def test_search_r1_targets_are_the_accepted_answers(reward):
+    truth = {"target": ["Mira", "Omicron Ceti"]}
+    truths = [truth, json.dumps(truth), repr(truth), {"target": "Mira"}, {**truth, "padding": None}]
+    entries = [Shape().row({"prompt": "Which star?", "reward_model": {"ground_truth": each}}) for each in truths]
+    pairs = [(entry, f"<answer> {star} </answer>") for entry in entries for star in ("Mira", "Vega")]
+    assert rewards(reward, [*pairs, (entries[0], "<answer>Omicron Ceti</answer>")]) == [1, 0] * 5 + [1]
+
+
+@pytest.mark.parametrize("reward", ["exact", "math"])
+def test_any_other_mapping_is_refused_as_an_answer(reward):
+    answers = [{"value": 3}, {"target": 3, "numbers": [1, 2]}, {"target": {"value": 3}}, [{"value": 3}, "4"]]
+    for score in scores(reward, [(row(answer), "3") for answer in answers]):
+        assert score.reward is None
+        assert all(part in score.error for part in ("of train with the prompt 'Question?'", "mapping", "answer_key"))
+
+
+def test_text_that_spells_a_mapping_is_an_answer_only_for_exact():
+    pairs = [(row('{"value": 3}'), '{"value": 3}')]
+    assert (rewards("exact", pairs), rewards("math", pairs)) == ([1], [None])
+    assert rewards("math", [(row("{1, 2}"), r"\boxed{{1, 2}}")]) == [1]
+
+
+@pytest.mark.parametrize(
+    ("reward", "key", "good"), [("exact", "answer", "3"), ("math", "answer", 3), ("code", "tests", "assert f()")]
+)
+def test_a_source_with_no_usable_row_is_refused_with_its_line(reward, key, good):
+    def dataset(*values):
+        records = [("a.jsonl, line", line, {"prompt": "Q", key: value}) for line, value in enumerate(values, 1)]
+        return Dataset("train", records, Shape())
+
+    task = build(reward, ["prompt", key], sandbox="unsafe")
+    task.check_rows(dataset({"value": 3}, good))
+    with pytest.raises(TaskError, match=r"can score no row of train\. a\.jsonl, line 1: .*\{'value': 3\}"):
+        task.check_rows(dataset({"value": 3}, {"value": 4}))
 
 
 def test_a_result_that_is_no_number_is_unscored_with_its_place(tmp_path):
