@@ -1,0 +1,90 @@
+"""Check Offbeat on this machine, and print and save one table. The exit status is 1 if any row failed."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.gpu_check.part import Part
+from benchmarks.gpu_check.process import run_part
+from benchmarks.gpu_check.table import Row, Status, render
+
+# In order: each part's function in this package, and its limit in seconds.
+PARTS = {
+    "machine": ("machine:run", 60),
+    "tests": ("gpu_tests:without_vllm", 180),
+    "gradients": ("gradients:run", 120),
+    "fsdp": ("fsdp:run", 90),
+    "sync": ("sync:run", 60),
+    "loop": ("loop:run", 90),
+    "speed": ("speed:small", 150),
+    "speed-large": ("speed:large", 180),
+    "speed-moe": ("speed:experts", 90),
+    "vllm-tests": ("gpu_tests:with_vllm", 600),
+    "recipe": ("recipe:run", 900),
+}
+BUDGET = 520  # seconds for all the parts together, but for those of vLLM
+UNBUDGETED = ("vllm-tests", "recipe")
+_LEAST = 15  # seconds; with less, a part would end during its imports
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(PARTS)}")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu runs at tiny sizes")
+    parser.add_argument("--out", type=Path, help="for the table and the logs; by default a new one in runs/gpu-check")
+    parser.add_argument("--slower", type=float, default=1.0, metavar="FACTOR", help="multiply every time limit")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="an override of the recipe")
+    given = parser.parse_intermixed_args()
+    if unknown := [name for name in given.parts if name not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}. Choose from {', '.join(PARTS)}.")
+    if not 0 < given.slower < float("inf"):
+        parser.error("--slower: give a number above 0")
+    return given
+
+
+def main() -> int:
+    given, began = _arguments(), time.monotonic()
+    out = (given.out or Path("runs/gpu-check") / time.strftime("%Y%m%d-%H%M%S")).absolute()
+    out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    rows: list[Row] = []
+    obstacle = None  # to all the parts that are left
+    with tempfile.TemporaryDirectory(prefix="offbeat-gpu-check-") as scratch:
+        for name, (function, limit) in PARTS.items():
+            if given.parts and name not in ("machine", *given.parts):
+                continue
+            part, start = Part(name, given.device, scratch, given.set), time.monotonic()
+            left = float("inf") if name in UNBUDGETED else began + BUDGET * given.slower - start
+            if obstacle:
+                part.add("the part", Status.NOT_RUN, obstacle)
+            elif left < _LEAST:
+                part.add("the part", Status.NOT_RUN, "the check's time is spent (--slower gives it more)")
+            else:
+                print(f"{name}: ", end="", file=sys.stderr, flush=True)
+                seconds = min(limit * given.slower, left)
+                try:
+                    run_part(part, f"{__package__}.{function}", seconds, out / f"{name}.log")
+                except KeyboardInterrupt:
+                    obstacle = "the check was interrupted"
+                print(f"{time.monotonic() - start:.0f} s", file=sys.stderr)
+            rows += part.rows()
+            if name == "machine" and _failed(rows):
+                obstacle = obstacle or "the device cannot be used"
+            table = render(rows, time.monotonic() - began)
+            (out / "table.md").write_text(table, encoding="utf-8")
+        print(table, flush=True)
+    print(f"The table and each part's log are in {out}", file=sys.stderr)
+    return int(_failed(rows))
+
+
+def _failed(rows: list[Row]) -> bool:
+    return any(row.status == Status.FAILED for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

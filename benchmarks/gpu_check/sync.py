@@ -1,0 +1,42 @@
+"""Seconds to diff a real update into a version, and to apply that version to a sampler's weights."""
+
+from __future__ import annotations
+
+import torch
+
+from benchmarks.gpu_check.device import seconds
+from benchmarks.gpu_check.models import SHAPES, SYNC, folder_of, learner_of, settings
+from benchmarks.gpu_check.part import Part
+from benchmarks.gpu_check.table import Status
+from benchmarks.gpu_check.workload import Workload, differing
+from weight_sync.config import ModelConfig
+from weight_sync.host_copy import HostCopy, Patch, write_patches
+from weight_sync.model import load_model, published_parameters
+
+_LR = 1e-6
+
+
+def run(part: Part) -> None:
+    shape = SHAPES[part.device]["small"]
+    learner = learner_of(part, shape)
+    learner.begin(0, settings(lr=_LR, share_prefixes=False))
+    learner.accumulate([Workload.draw(shape, 256).group()])
+    learner.update()
+    served = published_parameters(
+        load_model(ModelConfig(str(folder_of(part, shape))), SYNC, torch.bfloat16, part.device)
+    )
+    host = HostCopy(served, SYNC)
+
+    parts: list[bytes] = []
+    patches: list[Patch] = []
+    diff = seconds(lambda: parts.extend(learner.publish()))
+    verify = seconds(lambda: patches.extend(host.apply(1, parts)))
+    write = seconds(lambda: write_patches(served, patches))
+
+    size, changed = sum(map(len, parts)), sum(len(patch.values) for patch in patches) / shape.parameters
+    delta = f"{changed:.1%} changed at lr {_LR:g}, {size / 1e6:.3g} MB, {host.dense_bytes / size:.0f}x below dense"
+    part.add(f"{shape.name}, diff", Status.MEASURED, f"{diff:.2g} s; {delta}")
+    wrong = differing(served, {name: master.bfloat16() for name, master in learner.optimizer.masters.items()})
+    result = f"{verify:.2g} s to decode and verify, {write:.2g} s to write to the device"
+    equal = f"{wrong} of {len(served)} tensors differ from the learner's rounded masters"
+    part.check(f"{shape.name}, apply", changed > 0 and not wrong, f"{result}; {equal}")
