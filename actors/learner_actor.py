@@ -62,6 +62,7 @@ class LearnerActor(Shell):
                 rendezvous=rendezvous if rank else self._port,
                 device="cuda" if gpus else "cpu",
                 teacher=self._teacher,
+                master_offsets=spec.paths.has_master_offsets(),
             )
 
         with self._port:

@@ -49,6 +49,10 @@ class RunPaths:
         """Its episodes. Its scores lie beside them, in a `.json` file of the same name."""
         return self.eval / name / f"version-{version:06d}.parquet"
 
+    def has_master_offsets(self) -> bool:
+        """Whether the run's fp32 masters start at random offsets. A run keeps the way it began, so replays agree."""
+        return bool(json.loads(self.identity.read_text()).get("master_offsets"))
+
     def require_visible(self, run_id: str, role: str, node: str) -> None:
         try:
             visible = json.loads(self.identity.read_text())["id"] == run_id

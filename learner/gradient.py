@@ -6,7 +6,7 @@ another pass (π_old, the starting policy, the other rows of an episode) is scor
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -18,8 +18,9 @@ from experience.records import Group, Segment
 from learner.config import LearnerError, Settings
 from learner.metrics import Tally
 from learner.objectives import LOG_RATIO_LIMIT, Loss, log_ratio
-from learner.packing import FILLER, Limits, Row, Tree, plan
+from learner.packing import FILLER, Limits, Row, Tree
 from learner.policy import Policy
+from learner.prefixes import PrefixCache, Stage, stages
 
 
 @dataclass(eq=False)
@@ -121,9 +122,8 @@ class Gradient:
             return {}
         scores = torch.zeros(sum(_sizes(rows)), device=self.ranks.device)
         places = dict(zip(rows, scores.split(_sizes(rows)), strict=True))
-        for passes in self._plan(policy, rows):
-            mine = passes[self.ranks.rank]
-            logprobs = policy.score(self._tree(mine))
+        for mine, tree, prefix in self._passes(policy, self._plan(policy, rows), backward=False):
+            logprobs = policy.score(tree, prefix)
             for row, piece in zip(mine, logprobs.split(_sizes(mine or [FILLER])), strict=False):
                 places[row].copy_(piece)
         pieces = self.ranks.sum(scores).split([len(sample.sampler) for sample in samples])
@@ -132,17 +132,16 @@ class Gradient:
     def add(self, samples: Sequence[Sample], old: dict[Sample, Tensor]) -> None:
         """Add these samples' gradient to the model's. `old` holds π_old, and is empty while π is still π_old."""
         owners = {row: sample for sample in samples for row in sample.rows}
-        rounds = self._plan(self.policy, list(owners))
+        planned = self._plan(self.policy, list(owners))
         reference = {}
         if self.settings.loss.kl:
             with self.starting_policy() as policy:
                 reference = self.score(policy, samples)
-        homes = {row: id(rows) for passes in rounds for rows in passes for row in rows}
+        homes = {row: id(rows) for stage in planned for passes in stage.rounds for rows in passes for row in rows}
         scattered = self.score(self.policy, [s for s in samples if len({homes[row] for row in s.rows}) > 1])
 
-        for passes in rounds:
-            rows = passes[self.ranks.rank]
-            logprobs, entropy = self.policy(self._tree(rows))
+        for rows, tree, prefix in self._passes(self.policy, planned, backward=True):
+            logprobs, entropy = self.policy(tree, prefix)
             total = logprobs.sum() * 0  # even with nothing to learn, a rank goes through backward with the others
             if rows:
                 sizes = _sizes(rows)
@@ -167,15 +166,34 @@ class Gradient:
         self._loss_sum.zero_()
         return total
 
-    def _plan(self, policy: Policy, rows: Sequence[Row]) -> list[list[list[Row]]]:
+    def _plan(self, policy: Policy, rows: Sequence[Row]) -> list[Stage]:
         config = self.settings.learner
         budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), policy.largest_tree)
-        return plan(rows, Limits(int(budget), policy.reach, config.share_prefixes), self.ranks.world)
+        return stages(rows, Limits(int(budget), policy.reach, config.share_prefixes), self.ranks.world, policy.caches)
 
-    def _tree(self, rows: list[Row]) -> Tree:
-        tree = Tree.of(rows or [FILLER], self.settings.learner.share_prefixes)
-        self.tally.computed += len(tree.tokens) if rows else 0
-        return tree
+    def _passes(
+        self, policy: Policy, planned: list[Stage], backward: bool
+    ) -> Iterator[tuple[list[Row], Tree, PrefixCache | None]]:
+        """This rank's passes. A stage's prefix is computed before them, and its backward runs after them."""
+
+        def tree(rows: list[Row], cached: int = 0) -> Tree:
+            made = Tree.of(rows or [FILLER], self.settings.learner.share_prefixes, cached)
+            tokens = len(made.tokens) - cached if rows else 0
+            self.tally.computed += tokens
+            self.tally.recomputed += tokens if backward and policy.recompute else 0
+            return made
+
+        for stage in planned:
+            row, opened = stage.prefixes[self.ranks.rank], None
+            prefix = PrefixCache(len(row.inputs)) if row else None
+            if any(stage.prefixes):
+                first = tree([row] if row else [])
+                opened = policy(first, prefix)[0] if backward else policy.score(first, prefix)
+            for passes in stage.rounds:
+                rows = passes[self.ranks.rank]
+                yield (rows, tree(rows, prefix.length), prefix) if rows and prefix else (rows, tree(rows), None)
+            if backward and opened is not None:
+                (opened.sum() * 0).backward()  # its gradient enters at its keys and values
 
 
 def _sizes(rows: Sequence[Row]) -> list[int]:

@@ -49,11 +49,14 @@ class Learner:
         rendezvous: Rendezvous = None,
         device: str = "cpu",
         teacher: ModelConfig | None = None,
+        master_offsets: bool = True,
+        sharded: bool = False,
     ) -> None:
         settings.learner.validate()
         torch.manual_seed(seed)
         self._model, self._sync, self._seed = model, sync, seed
-        self.ranks = ranks = Ranks(rank, world, rendezvous, device, settings.learner.timeout)
+        self._offset_seed = seed if master_offsets else None
+        self.ranks = ranks = Ranks(rank, world, rendezvous, device, settings.learner.timeout, sharded)
         self._compute, self._published = COMPUTE[ranks.device.type], getattr(torch, sync.dtype)
 
         module = self._load()
@@ -66,10 +69,11 @@ class Learner:
         self.policy = Policy(module, ranks, self._compute)
         self.policy.probe()
         parameters = {name: module.get_parameter(name) for name in names}
-        self.optimizer = Optimizer(parameters, self.weights.tensors, matrices, self._published, ranks)
+        self.optimizer = Optimizer(parameters, matrices, self._published, ranks)
+        self.optimizer.start(self.weights, self._offset_seed)
         self._speed_up(module)
         self._files = StateFiles(self.optimizer, settings.learner.timeout)
-        self._reference: Policy | None = None
+        self._reference = self._load_reference() if settings.loss.kl and not model.lora.rank else None
         self._teacher = None if teacher is None else self._load_teacher(teacher)
         self._swap = Swap(ranks.device)
         if not ranks.gpu:
@@ -164,8 +168,7 @@ class Learner:
         for version, parts in links:
             self.weights.apply(version, parts)
         if checkpoint is None:
-            assign(self.optimizer.masters, self.weights.tensors)
-            self.optimizer.reset([])
+            self.optimizer.start(self.weights, self._offset_seed)
         elif (saved := self._files.load(Path(checkpoint))) != self.weights.version:
             raise LearnerError(
                 f"{checkpoint} holds version {saved}, but the weights were brought to version {self.weights.version}. "
@@ -207,6 +210,12 @@ class Learner:
         """Version 0 on the host, in a type that holds it exactly."""
         return load_model(self._model, self._sync, torch.promote_types(self._compute, self._published))
 
+    def _load_reference(self) -> Policy:
+        reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
+        reference.imitate(self.policy)
+        self._speed_up(reference.model)
+        return reference
+
     def _load_teacher(self, teacher: ModelConfig) -> Policy:
         """It is never published, so it is rounded only as far as this device computes."""
         rounding = WeightSyncConfig("float32" if self._compute == torch.float32 else "bfloat16")
@@ -220,7 +229,7 @@ class Learner:
         return policy
 
     def _speed_up(self, module: nn.Module) -> None:
-        if self.ranks.world == 1 and self._compute == torch.float32:
+        if not self.ranks.sharded and self._compute == torch.float32:
             accumulate_in_place(module)
 
     @contextmanager
@@ -229,10 +238,8 @@ class Learner:
             with self.policy.without_adapter():
                 yield self.policy
             return
-        if self._reference is None:
-            self._reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
-            self._reference.imitate(self.policy)
-            self._speed_up(self._reference.model)
+        if self._reference is None:  # a loop has turned the KL term on in mid-run
+            self._reference = self._load_reference()
         yield self._reference
 
     def _open_step(self, call: str) -> Gradient:

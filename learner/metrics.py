@@ -17,6 +17,7 @@ class Tally:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
         self.computed = 0  # tokens that this rank put through a model
+        self.recomputed = 0  # those of them that activation checkpointing computed a second time
         self._sums = torch.zeros(len(_MEANS), dtype=torch.float64, device=ranks.device)
         self._counts = torch.zeros(len(_MEANS), dtype=torch.float64)
         self._worst = torch.zeros(1, device=ranks.device)
@@ -53,4 +54,5 @@ class Tally:
         if "rho" in means:
             means["ratio/ess"] = means.pop("rho") ** 2 / means.pop("rho_squared")
             means["ratio/max_abs_log"] = worst
-        return means | {"learner/tokens": float(self.ranks.sum(torch.tensor([self.computed])))}
+        computed, recomputed = self.ranks.sum(torch.tensor([self.computed, self.recomputed])).tolist()
+        return means | {"learner/tokens": computed} | ({"learner/recomputed_tokens": recomputed} if recomputed else {})

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from learner.config import ADAMW_OPTIONS, LearnerConfig, LearnerError
+from learner.offsets import add_offsets
 from learner.ranks import Ranks, local
+from weight_sync.host_copy import HostCopy
 
 _ADAM_SLOTS, _MUON_SLOTS = ("exp_avg", "exp_avg_sq"), ("momentum",)
 _CPU_CACHE = 1 << 18  # elements rounded at a time, so that the temporary stays in a core's cache
@@ -23,12 +25,11 @@ class Optimizer:
     def __init__(
         self,
         parameters: dict[str, nn.Parameter],
-        values: dict[str, Tensor],
         matrices: set[str],
         published: torch.dtype,
         ranks: Ranks,
     ) -> None:
-        """`values` are this rank's parts of the published version; `matrices` name what Muon may train."""
+        """`matrices` name what Muon may train. The masters are unset until `start`, or until a checkpoint is loaded."""
         self.ranks, self.published, self.matrices = ranks, published, matrices
         self.shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self.weights = {name: local(parameter) for name, parameter in parameters.items()}
@@ -43,7 +44,15 @@ class Optimizer:
         }
         self.moments: dict[tuple[str, str], Tensor] = {}  # by slot and name; made by the first update
         self.updates = 0  # since the moments were zero
-        assign(self.masters, values)
+        self._frozen = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+
+    def start(self, held: HostCopy, seed: int | None) -> None:
+        """Begin afresh from a published version. With no `seed` the masters are exactly its values."""
+        assign(self.masters, held.tensors)
+        self.reset([])
+        if seed is not None and self.published != torch.float32:
+            for name in self.masters.keys() - self._frozen:
+                add_offsets(self.masters[name], self.published, f"{seed}/{held.version}/{name}", held.starts[name])
 
     def zero_gradients(self) -> None:
         torch._foreach_zero_(list(self.gradients.values()))

@@ -56,10 +56,11 @@ class Tree:
     temperatures: NDArray[np.float32]  # [distributions]
     drawn_from: Indices  # [targets] its distribution; targets are the rows' trained tokens, in order
     targets: Indices  # [targets]
+    cached: int = 0  # the first nodes, common to all rows, which another pass has computed
 
     @classmethod
-    def of(cls, rows: Sequence[Row], share: bool = True) -> Tree:
-        shared = _shared_with_previous(rows, share)
+    def of(cls, rows: Sequence[Row], share: bool = True, cached: int = 0) -> Tree:
+        shared = shared_with_previous(rows, share)
         size = sum(len(row.inputs) for row in rows) - sum(shared)
         tokens, positions, ends = (np.empty(size, np.int64) for _ in range(3))
         temperatures = sorted({row.temperature for row in rows})
@@ -73,7 +74,8 @@ class Tree:
         distinct, drawn_from = np.unique(np.concatenate(wanted), return_inverse=True)
         sources, which = np.divmod(distinct, len(temperatures))
         targets = np.concatenate([row.tokens[row.trained] for row in rows]).astype(np.int64)
-        return cls(tokens, positions, ends, sources, np.array(temperatures, np.float32)[which], drawn_from, targets)
+        used_temperatures = np.array(temperatures, np.float32)[which]
+        return cls(tokens, positions, ends, sources, used_temperatures, drawn_from, targets, cached)
 
     @property
     def depth(self) -> int:
@@ -87,7 +89,7 @@ class Tree:
 def plan(rows: Sequence[Row], limits: Limits, world: int) -> list[list[list[Row]]]:
     """The rows of each pass, by round and rank: as few rounds as the budget allows, with passes as even as can be."""
     rows = sorted(rows, key=lambda row: row.inputs.tobytes())
-    shared = [*_shared_with_previous(rows, limits.share), 0]
+    shared = [*shared_with_previous(rows, limits.share), 0]
     passes: list[tuple[int, list[Row]]] = []
     together = []
     for row, neighbours in zip(rows, pairwise(shared), strict=True):
@@ -97,7 +99,7 @@ def plan(rows: Sequence[Row], limits: Limits, world: int) -> list[list[list[Row]
         else:
             together.append(row)
 
-    lengths, shared = [len(row.inputs) for row in together], _shared_with_previous(together, limits.share)
+    lengths, shared = [len(row.inputs) for row in together], shared_with_previous(together, limits.share)
 
     def cut(budget: int) -> list[tuple[int, list[Row]]]:
         sizes: list[int] = []
@@ -120,7 +122,7 @@ def plan(rows: Sequence[Row], limits: Limits, world: int) -> list[list[list[Row]
     return [ordered[start : start + world] for start in range(0, len(ordered), world)]
 
 
-def _shared_with_previous(rows: Sequence[Row], share: bool) -> list[int]:
+def shared_with_previous(rows: Sequence[Row], share: bool) -> list[int]:
     shared = [0] * len(rows)
     for index in range(1, len(rows) if share else 0):
         before, after = rows[index - 1].inputs, rows[index].inputs

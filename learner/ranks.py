@@ -22,7 +22,11 @@ Rendezvous = str | socket.socket | None
 
 
 class Ranks:
-    def __init__(self, rank: int, world: int, rendezvous: Rendezvous, device: str, timeout: float) -> None:
+    def __init__(
+        self, rank: int, world: int, rendezvous: Rendezvous, device: str, timeout: float, sharded: bool = False
+    ) -> None:
+        """`sharded` gives a single rank a process group and FSDP too, so that one GPU can test them."""
+        self.sharded = sharded or world > 1
         self.rank, self.world, self.device = rank, world, torch.device(device)
         self.gpu = self.device.type == "cuda"
         self.background = None  # for collectives off the training thread
@@ -33,7 +37,7 @@ class Ranks:
         if self.gpu:
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
-        if world == 1:
+        if not self.sharded:
             return
         bound = None
         if isinstance(rendezvous, socket.socket):
@@ -64,7 +68,7 @@ class Ranks:
         return not self.sum(torch.tensor([int(not holds)])).item()
 
     def _reduce(self, values: Tensor, how: dist.ReduceOp) -> Tensor:
-        if self.world > 1:
+        if self.sharded:
             dist.all_reduce(values, how)
         return values
 
@@ -74,17 +78,17 @@ class Ranks:
         return slice(min(self.rank * each, shape[0]), min((self.rank + 1) * each, shape[0]))
 
     def own(self, whole: Tensor) -> Tensor:
-        return whole if self.world == 1 else whole[self.rows(whole.shape)]
+        return whole if not self.sharded else whole[self.rows(whole.shape)]
 
     def spread(self, own: Tensor, shape: torch.Size) -> Tensor:
         """`own` seen as this rank's part of a tensor of `shape`. It shares its memory."""
-        if self.world == 1:
+        if not self.sharded:
             return own
         stride = torch.empty(shape, device="meta").stride()
         return DTensor.from_local(own, self.mesh, [Shard(0)], shape=shape, stride=stride)
 
     def gather(self, own: Tensor, shape: torch.Size) -> Tensor:
-        return own if self.world == 1 else self.spread(own, shape).full_tensor()
+        return own if not self.sharded else self.spread(own, shape).full_tensor()
 
     def place(self, root: nn.Module, blocks: Sequence[nn.Module], compute: torch.dtype) -> None:
         """Move a model to the device, a block at a time. It will compute in `compute` and sum gradients in fp32."""
@@ -93,16 +97,17 @@ class Ranks:
             for parameter in module.parameters():
                 if not isinstance(parameter, DTensor) and parameter.is_floating_point():
                     # FSDP keeps a gradient in the type of its shard.
-                    dtype = torch.float32 if self.world > 1 and parameter.requires_grad else compute
+                    dtype = torch.float32 if self.sharded and parameter.requires_grad else compute
                     parameter.data = parameter.data.to(self.device, dtype).contiguous()
                     if parameter.requires_grad:
                         parameter.grad_dtype = torch.float32
-            if self.world > 1:
+            if self.sharded:
                 fully_shard(module, mesh=self.mesh, mp_policy=precision)
                 module.set_gradient_divide_factor(1.0)  # the normaliser is global, so ranks add up
                 module.set_force_sum_reduction_for_comms(True)
+            if self.world > 1:
                 module.set_reduce_scatter_unused_params(True)  # such as an expert that one rank's tokens passed by
-        if self.world == 1:
+        if not self.sharded:
             root.to(self.device)
 
     def close(self) -> None:

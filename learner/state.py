@@ -49,7 +49,9 @@ class StateFiles:
             slots = [key.partition("/")[::2] for key in reader.read_metadata().state_dict_metadata]
             self.optimizer.reset([(slot, name) for slot, name in slots if slot not in ("master", "counters")])
             tensors = self._tensors(0)
-            dcp.load(tensors, storage_reader=reader, process_group=self.ranks.background, no_dist=self.ranks.world == 1)
+            dcp.load(
+                tensors, storage_reader=reader, process_group=self.ranks.background, no_dist=not self.ranks.sharded
+            )
         except (Exception, dcp.CheckpointException) as error:
             raise LearnerError(
                 f"{folder} cannot be loaded ({_cause(error)}). Use a whole checkpoint of this model."
@@ -73,7 +75,7 @@ class StateFiles:
         try:
             if self.ranks.gpu:
                 torch.cuda.set_device(self.ranks.device)  # the current device is per thread
-            dcp.save(tensors, checkpoint_id=folder, process_group=self.ranks.background, no_dist=self.ranks.world == 1)
+            dcp.save(tensors, checkpoint_id=folder, process_group=self.ranks.background, no_dist=not self.ranks.sharded)
         except (Exception, dcp.CheckpointException) as error:  # the latter is no Exception
             # torch reports a full disk as a wrong file position, so say how much room there is.
             room = f", {shutil.disk_usage(folder).free / 1e6:,.0f} MB free" if folder.is_dir() else ""

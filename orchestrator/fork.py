@@ -80,6 +80,7 @@ def fork(parent: RunFolder, version: int, child: RunFolder, prepared: Prepared) 
                 shutil.copyfile(path, target)
         lines = [json.dumps(line) + "\n" for line in read_lines(parent.metrics) if line["step"] < version]
         aside.metrics.write_text("".join(lines))
-        aside.write_identity(prepared, forked_from={"id": (parent.read_identity() or {})["id"], "version": version})
+        origin = {"id": (parent.read_identity() or {})["id"], "version": version}
+        aside.write_identity(prepared, forked_from=origin, master_offsets=parent.has_master_offsets())
         for path in sorted(aside.root.iterdir(), key=lambda path: path == aside.identity):
             path.rename(child.root / path.name)

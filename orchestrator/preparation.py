@@ -169,7 +169,10 @@ def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Pr
         if dataset.digest == source["digest"]:
             dataset.name = source["name"]  # a file that was renamed is still the same source
     evaluations = {name: _eval_source(recipe, name) for name in recipe.eval.sets}
-    task = build_task(recipe, [*datasets, *(dataset for dataset, _ in evaluations.values())])
+    scored = [*datasets, *(dataset for dataset, _ in evaluations.values())]
+    task = build_task(recipe, scored)
+    for dataset in scored:
+        task.check_rows(dataset)
     codes = [_user_code(policy.recipe) for policy in policies]
     for policy in policies:
         _check_groups(policy.recipe, task, say)

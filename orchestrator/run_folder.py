@@ -173,7 +173,8 @@ class RunFolder(RunPaths):
         run_id = str((self.read_identity() or {})["id"])
         for lane, policy in enumerate(prepared.trained if prepared.policies else ()):
             if not (own := self.of(policy.name)).identity.exists():
-                own.write_identity(policy, id=run_id, policy={"name": policy.name, "lane": lane, "roles": policy.plays})
+                place = {"name": policy.name, "lane": lane, "roles": policy.plays}
+                own.write_identity(policy, id=run_id, policy=place, master_offsets=self.has_master_offsets())
             own._write_recipe(policy.recipe)
         self._write_recipe(prepared.recipe)
         return run_id
@@ -190,6 +191,7 @@ class RunFolder(RunPaths):
             "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             "offbeat": installed_version("offbeat"),
             "forked_from": None,
+            "master_offsets": True,
             **_models(prepared),
             "sources": [
                 {

@@ -167,12 +167,12 @@ def episode_loss(c, logp, old, mu, ref, entropy, a):
     return -weight * gain + c.kl * r * (q - 1 - q.log()) - c.entropy * entropy
 
 
-def naive_step(model, groups, reference=None, dtype="float32", teacher=None, **keys):
-    """The last update's gradient, the masters afterwards and the mean loss."""
+def naive_step(model, groups, reference=None, dtype="float32", teacher=None, start=None, **keys):
+    """The last update's gradient, the masters afterwards and the mean loss. `start` gives the masters before."""
     config = settings(**keys)
     c, before, model = config.loss, model, copy.deepcopy(model)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    exact = {name: weight.detach().clone() for name, weight in weights.items()}
+    exact = {name: weight.detach().clone() for name, weight in (start or weights).items()}
     optimizer = torch.optim.AdamW(exact.values(), config.learner.lr, (0.0, 0.9), 1.0, weight_decay=0)
     groups, losses = sorted(groups, key=lambda group: group.group_id), []
     for cut in np.array_split(groups, c.updates_per_step):

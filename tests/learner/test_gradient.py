@@ -32,7 +32,7 @@ def test_gradient_equals_the_naive_one_however_the_work_is_cut(model_folder, kin
     model, learner = model_of(model_folder(kind, **options)), learner_of(model_folder(kind, **options))
     groups = make_groups(model)
     expected, _, loss = naive_step(model, groups)
-    assert learner.policy.blocked and learner.policy.squash
+    assert learner.policy.attention == "blocked" and learner.policy.caches and learner.policy.squash
     ways = [
         {},
         {"micro_batch_tokens": 70},
@@ -192,7 +192,8 @@ def test_mixed_precision_sums_gradients_in_fp32(model_folder, monkeypatch, dtype
     groups = make_groups(model, 2)
     run_step(learner, groups, micro_batch_tokens=40)
     found = last_gradient(learner)
-    assert learner.policy.blocked and {p.dtype for p in learner.policy.parameters()} == {torch.bfloat16}
+    assert learner.policy.attention == "blocked"
+    assert {p.dtype for p in learner.policy.parameters()} == {torch.bfloat16}
     assert distance(found, naive_step(model, groups)[0]) < 0.05
     assert all(not torch.equal(part, part.bfloat16().float()) for part in found.values() if part.any())
 

@@ -90,8 +90,11 @@ def test_log_ratios_are_clamped():
 def test_inner_updates_run_on_rounded_weights(model_folder):
     model, learner = model_of(model_folder(), "bfloat16"), learner_of(model_folder(), "bfloat16")
     groups, keys = make_groups(model, 2), {"updates_per_step": 2, "lr": 0.003}
+    start = masters(learner)
     run_step(learner, groups, **keys)
-    rounded, unrounded = (naive_step(model, groups, dtype=dtype, **keys)[0] for dtype in ("bfloat16", "float32"))
+    rounded, unrounded = (
+        naive_step(model, groups, None, each, start=start, **keys)[0] for each in ("bfloat16", "float32")
+    )
     assert distance(last_gradient(learner), rounded) < distance(last_gradient(learner), unrounded) / 10
 
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learner.attention import tree_inputs
+from learner.attention import Blocked, tree_inputs
 from learner.packing import LONG_ROW, Limits, Row, Tree, plan
 
 
@@ -14,13 +14,12 @@ def row(tokens, temperature=1.0):
 ROWS = st.lists(st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=8).map(row), min_size=1, max_size=30)
 
 
-@given(ROWS, st.booleans())
-def test_each_token_sees_exactly_its_own_prefix_and_each_prefix_is_there_once(rows, blocked):
+@given(ROWS, st.sampled_from([1, 3, 8, 1000]))
+def test_each_token_sees_exactly_its_own_prefix_and_each_prefix_is_there_once(rows, width):
     [[rows]] = plan(rows, Limits(1000), 1)
     tree = Tree.of(rows)
-    inputs = tree_inputs(tree, blocked, torch.float32, "cpu")
-    mask = inputs["attention_mask"][:, 0] == 0
-    keys = inputs.get("tree_keys", torch.arange(len(tree.tokens))[None])
+    kernel = Blocked(tree.ends, 0, torch.float32, "cpu", min(width, len(tree.tokens)))
+    mask, keys = kernel.mask[:, 0] == 0, kernel.keys
     seen = [keys[block][visible].numpy() for block in range(len(mask)) for visible in mask[block]][: len(tree.tokens)]
     prefixes = [tuple(tree.tokens[nodes]) for nodes in seen]
     assert sorted(prefixes) == sorted({tuple(r.inputs[: n + 1]) for r in rows for n in range(len(r.inputs))})
@@ -52,4 +51,6 @@ def test_long_rows_go_alone_unless_they_are_mostly_shared():
 
 def test_the_mask_grows_with_the_rows_not_with_their_square():
     tree = Tree.of([row([0] * 10 + [token] * 20) for token in range(1, 200)])
-    assert tree_inputs(tree, True, torch.float32, "cpu")["attention_mask"].numel() < 2.1 * 30 * len(tree.tokens)
+    assert tree_inputs(tree, "blocked", torch.float32, "cpu")["tree_attention"].mask.numel() < 2.1 * 30 * len(
+        tree.tokens
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from learner import swap
 from learner.checkpoints import Checkpoints
@@ -49,6 +50,7 @@ TRAINING = {
         "micro_batch_tokens": 12,
         "activation_checkpointing": True,
     },
+    "long prompts": {"kl": 0.3, "micro_batch_tokens": 8, "activation_checkpointing": True},
     "lora": {"kl": 0.3, "updates_per_step": 2},
     "muon": {"optimizer": "muon", "lr": 0.01},
     "experts": {},
@@ -93,7 +95,7 @@ def play(folder, rank, world, places, device="cpu"):
 
     learner = start(dtype="bfloat16")
     poisoned = [group(0, [[segment(model, [7, 8, 9], [0, 0, 1], np.inf)]])]
-    before = masters(learner)
+    before = seen["start"] = masters(learner)
     seen["skips"] = [run_step(learner, empty)[0]["learner/skipped"] for empty in ([], poisoned)]
     seen["unchanged"] = identical(masters(learner), before)
     learner.close()
@@ -181,7 +183,7 @@ def test_updates_are_the_same_on_any_number_of_ranks(seen, case, world):
     if case != "muon":  # it orthogonalises in bf16, which magnifies rounding: see below
         assert distance(shared["masters"], alone["masters"]) < 1e-5
         for (found, _), (expected, _) in zip(shared["steps"], alone["steps"], strict=True):
-            computed = {"learner/tokens": 0}  # more ranks share less
+            computed = {"learner/tokens": 0, "learner/recomputed_tokens": 0}  # more ranks share less
             assert found | computed == pytest.approx(expected | computed, rel=1e-3, abs=1e-5)
 
 
@@ -206,6 +208,23 @@ def test_ranks_agree_and_their_parts_make_the_whole_delta(seen, folder, case, wo
 @pytest.mark.parametrize("world", [1, 2, 3])
 def test_empty_and_non_finite_steps_are_skipped_on_every_rank(seen, world):
     assert [(rank["skips"], rank["unchanged"]) for rank in seen[world]] == [([1, 1], True)] * world
+
+
+@pytest.mark.parametrize("world", [2, 3])
+def test_masters_start_at_the_same_offsets_on_any_number_of_ranks(seen, folder, world):
+    assert identical(seen[world][0]["start"], seen[1][0]["start"])
+    assert not identical(seen[world][0]["start"], published_parameters(model_of(folder / "tied", "bfloat16")))
+
+
+def test_a_single_rank_under_fsdp_gets_the_naive_gradient(folder):
+    model, learner = model_of(folder / "tied"), learner_of(folder / "tied", rendezvous=held_port(), sharded=True)
+    groups = make_groups(model)
+    try:
+        run_step(learner, groups, micro_batch_tokens=8)
+        assert isinstance(learner.policy, FSDPModule)
+        assert distance(last_gradient(learner), naive_step(model, groups)[0]) < 1e-5
+    finally:
+        learner.close()
 
 
 @pytest.mark.parametrize("world", [1, 3])
@@ -245,7 +264,7 @@ def test_on_a_gpu_the_gradient_is_near_the_naive_one_and_a_checkpoint_restores(f
     model = model_of(folder / "tied", "bfloat16", lora)
     groups, learner = make_groups(model), learner_of(folder / "tied", "bfloat16", lora, device="cuda")
     _, parts = run_step(learner, groups, kl=0.1)
-    assert learner.policy.blocked and learner.policy.recompute
+    assert learner.policy.attention == "flex" and learner.policy.recompute
     assert distance(last_gradient(learner), naive_step(model, groups, reference=model, kl=0.1)[0]) < 0.05
     learner.save(tmp_path).result()
     resumed = learner_of(folder / "tied", "bfloat16", lora, device="cuda")

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from learner.config import LearnerError
+from learner.learner import Learner
 from learner.state import StateFiles
 from tests.learner.naive import (
     configs,
@@ -235,3 +236,10 @@ def test_calls_out_of_order_are_refused(folder, groups):
     learner.update()
     with pytest.raises(LearnerError, match=r"Call publish\(\) or adopt\(\) first"):
         learner.begin(1, settings())
+
+
+def test_the_kl_reference_is_loaded_at_start(model_folder, monkeypatch):
+    """So that a lack of memory shows before any sampling is spent."""
+    groups, learner = make_groups(model_of(model_folder()), 1), Learner(*configs(model_folder()), settings(kl=0.1))
+    monkeypatch.delattr("learner.learner.load_model")
+    assert [run_step(learner, groups, step, kl=0.1)[0]["kl"] > 1e-6 for step in range(2)] == [False, True]

@@ -10,6 +10,7 @@ from experience.log import Commit, Log
 from experience.records import DropReason
 from offbeat import OffbeatError, Run
 from orchestrator.commands import check
+from orchestrator.fork import fork
 from orchestrator.run_folder import RunFolder
 from tests.experience.driving import group_of
 from tests.runs import write_lines, write_recipe
@@ -104,6 +105,25 @@ def test_a_fork_into_a_folder_that_holds_a_run_is_refused_unless_it_is_that_fork
     ):
         with pytest.raises(OffbeatError, match="was not forked from"):
             check(recipe, [f"run.dir={into}", f"run.from={origin}"])
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_a_run_and_its_fork_keep_the_way_that_its_masters_started(recipe, recorded):
+    parent = begun(recipe, [])
+    if not recorded:
+        parent.identity.write_text(
+            json.dumps({k: v for k, v in parent.read_identity().items() if k != "master_offsets"})
+        )
+    parent.begin(check(recipe, []))
+    child = RunFolder(recipe.parent / "child")
+    fork(parent, 1, child, check(recipe, []))
+    assert parent.has_master_offsets() == child.has_master_offsets() == recorded
+
+
+def test_a_source_that_its_reward_cannot_score_is_refused_before_the_start(recipe, tmp_path):
+    write_lines(tmp_path / "odd.jsonl", [{"prompt": "one", "answer": {"value": "1"}}])
+    with pytest.raises(OffbeatError, match=r"can score no row.*odd\.jsonl"):
+        check(recipe, ["data.train=odd.jsonl", "reward=exact"])
 
 
 def test_a_new_disk_counts_as_an_empty_folder(recipe, tmp_path):

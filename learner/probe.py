@@ -1,0 +1,147 @@
+"""The start-up probe, which finds the shortcuts that a model allows on this machine.
+
+A shortcut is taken only where it was seen to give what the model's plain forward gives on one row. So a model or a
+kernel that we have never met is slow at worst, and not wrong.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from learner import attention
+from learner.head import Squash
+from learner.packing import Row, Tree
+from learner.prefixes import PrefixCache
+
+if TYPE_CHECKING:
+    from learner.policy import Policy
+
+log = logging.getLogger(__name__)
+
+# Mean differences in log-probability that rounding explains: between a tree and its rows alone, and between two trees
+# of one shape, which run the same kernels.
+_ROUNDING = {torch.float32: (1e-4, 1e-5), torch.bfloat16: (0.1, 0.02)}
+_KERNEL_ROUNDING = {torch.float32: 1e-4, torch.bfloat16: 0.03}  # between two attention kernels, as a share
+_CACHED = 4  # tokens
+
+
+class Probe:
+    """Every call is collective."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._loose, self._tight = _ROUNDING[policy.compute]
+        self._refusal = ""  # why the last check failed
+        self._rows = _rows(policy.vocabulary, 0)
+        self._last = self._rows[0][-1]
+        self._alone = torch.empty(0)
+
+    def run(self, paths: Sequence[str] | None) -> None:
+        policy = self.policy
+        policy.squash, policy.attention, policy.caches = None, None, False
+        policy.reach, policy.largest_tree = 0, math.inf
+        self._alone = policy.score(Tree.of([self._last]))
+        if not self._holds(self._head_agrees):
+            policy.squash = None
+            log.warning("This model's output head cannot be chunked, so each pass holds all its logits.")
+        if paths is None:  # a CPU has no backward for FlexAttention
+            paths = [path for path in attention.PATHS if path != "flex" or policy.ranks.gpu]
+        if (reach := attention.reach(policy.model)) >= Tree.of(self._rows[0]).depth:
+            self._choose([path for path in paths if path == "dense" or policy.plain_attention == "sdpa"])
+        if policy.attention is None:
+            log.warning("This model cannot share a pass between rows, so the learner computes one row at a time.")
+            return
+        policy.reach = reach
+        if policy.attention == "dense":  # attention of a model's own may index a table by a token's place in the pass
+            policy.largest_tree = getattr(policy.model.config, "max_position_embeddings", None) or math.inf
+        else:
+            policy.caches = self._holds(self._cache_agrees)
+            if not policy.caches:
+                log.warning("A long prompt is computed again in each pass, since caching it %s.", self._refusal)
+
+    def _choose(self, paths: Sequence[str]) -> None:
+        refused: list[str] = []
+        for path in paths:
+            self.policy.attention = path
+            if (path != "flex" or self._holds(self._flex_agrees)) and self._holds(self._tree_agrees):
+                if refused:
+                    log.warning("The learner uses %s attention, since %s.", path, " and ".join(refused))
+                return
+            refused.append(f"{path} attention {self._refusal}")
+        self.policy.attention = None
+
+    def _head_agrees(self) -> bool:
+        """Put known logits in place of the head's, and see what the model makes of them."""
+        policy, tree = self.policy, Tree.of([self._last])
+        if type(head := policy.model.get_output_embeddings()) is not nn.Linear:
+            return False
+        ramp, results = Squash.ramp(head.out_features, policy.ranks.device), []
+        with (
+            head.register_forward_hook(lambda _, __, logits: ramp.repeat(*logits.shape[:-1], 1)),
+            policy.model.register_forward_hook(lambda _, __, output: results.append(output.logits[0, 0])),
+        ):
+            policy.score(tree)
+        policy.squash = Squash.fit(ramp, results[0])
+        return policy.squash is not None and _distance(policy.score(tree), self._alone) < self._loose
+
+    def _tree_agrees(self) -> bool:
+        return self._agree([self.policy.score(Tree.of(rows)) for rows in self._rows], self._alone)
+
+    def _cache_agrees(self) -> bool:
+        score, prefix, trees = self.policy.score, PrefixCache(_CACHED), _rows(self.policy.vocabulary, _CACHED)
+        last = trees[0][-1]
+        score(Tree.of([Row(last.tokens, np.array([_CACHED]), 1.0)]), prefix)
+        scores = [score(Tree.of(rows, cached=_CACHED), prefix) for rows in trees]
+        # A layer that runs twice in a pass, with other keys the second time, has no one place in the cache.
+        return self._agree(scores, score(Tree.of([last]))) and prefix.writes == len(prefix.layers)
+
+    def _agree(self, scores: list[Tensor], alone: Tensor) -> bool:
+        first, second = (each[-len(alone) :] for each in scores)
+        return _distance(first, alone) < self._loose and _distance(first, second) < self._tight
+
+    def _flex_agrees(self) -> bool:
+        """Scores do not show a wrong backward, so the kernel is held to SDPA for each shape of head in the model."""
+        errors: dict[tuple[torch.Size, ...], float] = {}
+
+        def kernel(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Tensor:
+            if (shapes := (query.shape, key.shape, value.shape)) not in errors:
+                errors[shapes] = attention.flex_error(layer, query, key, value, **rest)
+            return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+        self.policy.score(Tree.of([self._last]), kernel=kernel)
+        return all(error < _KERNEL_ROUNDING[self.policy.compute] for error in errors.values())
+
+    def _holds(self, check: Callable[[], bool]) -> bool:
+        self._refusal = "disagreed with the model's plain forward"
+        try:
+            holds = check()
+        except Exception as error:  # a model refuses inputs that it does not know in any way it likes
+            reason = str(error).strip().partition("\n")[0]
+            holds, self._refusal = False, f"failed ({type(error).__name__}: {reason})"
+            if hasattr(self.policy, "reset_iter_state"):  # under FSDP
+                self.policy.reset_iter_state()
+        return self.policy.ranks.all(holds)
+
+
+def _rows(vocabulary: int, lead: int) -> list[list[Row]]:
+    """Two trees of one shape and one last row, which must not notice the others. `lead` more tokens are shared."""
+    random = np.random.default_rng(0)
+    prefix = random.integers(vocabulary, size=lead + 2)
+    last = np.append(prefix, random.integers(vocabulary, size=7)).astype(np.int32)
+
+    def sibling(size: int) -> Row:
+        tokens = np.concatenate([prefix, random.integers(vocabulary, size=size), [0]]).astype(np.int32)
+        return Row(tokens, np.arange(len(tokens) - 2, len(tokens)), 1.0)
+
+    return [[*map(sibling, (5, 1, 6, 6, 6)), Row(last, np.arange(len(prefix), len(last)), 1.0)] for _ in range(2)]
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().mean())
