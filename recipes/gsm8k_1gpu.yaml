@@ -12,7 +12,7 @@ reward: math
 algorithm: {name: grpo, group_size: 8, groups_per_step: 16, max_staleness: 2}
 rollout:
   engine: vllm
-  gpus: 0.4  # vLLM takes 0.85 of this share
+  gpus: 0.4  # vLLM takes 0.85 of this share, whether it starts before or after the learner (docs/engines.md)
   concurrency: 128
   max_new_tokens: 512
   max_total_tokens: 1024

@@ -15,7 +15,15 @@ from typing import Any
 
 from rollout.config import RolloutConfig, RolloutError
 from rollout.engine import Chunk, Request, check_request
-from rollout.vllm_engine.options import check_options, check_temperature, engine_arguments, prepare_environment
+from rollout.vllm_engine.memory import ModelSize, with_stated_cache
+from rollout.vllm_engine.options import (
+    check_options,
+    check_temperature,
+    chosen_moe_backend,
+    engine_arguments,
+    gpu_share,
+    prepare_environment,
+)
 from weight_sync.config import ModelConfig, WeightSyncConfig
 from weight_sync.host_copy import HostCopy, Patch
 from weight_sync.source import resolve
@@ -49,12 +57,15 @@ class VllmEngine:
         check_options(sync, config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
         module = load_model(model, sync, getattr(torch, sync.dtype))
         context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+        size = ModelSize.of(module)
         self.version = 0
         self.weights = HostCopy(published_parameters(module), sync)
         del module
         arguments = engine_arguments(
             resolve(model), model, sync, config, on_cpu=current_platform.is_cpu(), gpus=gpus, context=context
         )
+        if current_platform.is_cuda_alike() and gpu_share(gpus, config) < 1:
+            arguments = with_stated_cache(arguments, size, torch.cuda.get_device_properties(0).total_memory)
         try:
             self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
         except Exception as error:
@@ -63,7 +74,7 @@ class VllmEngine:
         self._writer = (
             AdapterWriter(self.llm, self.weights, model)
             if model.lora.rank
-            else PatchWriter(self.llm, self.weights, sync)
+            else PatchWriter(self.llm, self.weights, sync, chosen_moe_backend(config))
         )
         self._keep_cache = config.keep_cache
         self._names = map(str, itertools.count())

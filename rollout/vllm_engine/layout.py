@@ -36,6 +36,15 @@ class View(NamedTuple):
         inside &= rest == 0
         return inside, tuple(coordinate[inside] for coordinate in coordinates)
 
+    def is_nested(self) -> bool:
+        """Whether each axis steps past all the finer ones, as `locate` assumes."""
+        reach = 0
+        for stride, size in sorted(zip(self.stride, self.size, strict=True)):
+            if size > 1 and stride <= reach:
+                return False
+            reach += stride * (size - 1)
+        return True
+
 
 class Shard(NamedTuple):
     """`live`, which is memory that vLLM computes with, holds this view of the parameter."""
@@ -64,7 +73,40 @@ def trace(model: Any, name: str, shape: Sequence[int], dtype: torch.dtype) -> li
     """This rank's shards of one parameter."""
     with torch.no_grad(), _NoteCopies(torch.empty(shape, dtype=dtype, device="cpu")) as noted:
         model.load_weights([(name, noted.blank)])
-    return noted.shards
+    shards = noted.shards
+    while len(fewer := _stacked(shards)) < len(shards):
+        shards = fewer
+    return shards
+
+
+def _stacked(shards: list[Shard]) -> list[Shard]:
+    """Each run of evenly spaced shards as one, with a new first axis.
+
+    vLLM loads experts one by one, and the read-back scans a tensor's changes once for each of its shards.
+    """
+    runs: list[list[Shard]] = []
+    for shard in shards:
+        step = _step(runs[-1][-1], shard) if runs else None
+        if step and (len(runs[-1]) == 1 or step == _step(*runs[-1][:2])):
+            runs[-1].append(shard)
+        else:
+            runs.append([shard])
+    return [shard for run in runs for shard in _stack(run)]
+
+
+def _stack(run: list[Shard]) -> list[Shard]:
+    if len(run) == 1 or (step := _step(*run[:2])) is None:
+        return run
+    (view, live), size = run[0], (len(run), *run[0].view.size)
+    whole = View(size, (step[0], *view.stride), view.offset)
+    return [Shard(whole, live.as_strided(size, (step[1], *live.stride())))] if whole.is_nested() else run
+
+
+def _step(first: Shard, second: Shard) -> tuple[int, int] | None:
+    """How far the second lies after the first, in the parameter and in vLLM's memory, if they are otherwise alike."""
+    forms = {(view.size, view.stride, storage(live), live.stride(), live.dtype) for view, live in (first, second)}
+    step = second.view.offset - first.view.offset, second.live.storage_offset() - first.live.storage_offset()
+    return step if len(forms) == 1 and min(step) > 0 else None
 
 
 def storage(tensor: Tensor) -> int:

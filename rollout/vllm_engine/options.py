@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +88,10 @@ def engine_arguments(
     elif gpus == 0:
         raise RolloutError("vLLM needs a GPU, and the worker has none. Set rollout.gpus, or rollout.engine=embedded.")
     else:
-        arguments["gpu_memory_utilization"] = GPU_MEMORY * min(1.0, (gpus or float("inf")) / config.tensor_parallel)
+        arguments["gpu_memory_utilization"] = GPU_MEMORY * gpu_share(gpus, config)
+        # The default kernels may reorder the experts' weights, which rules out deltas. A dense model ignores this.
+        if not model.lora.rank and not chosen_moe_backend(config):
+            arguments["moe_backend"] = "triton"
     if rank := model.lora.rank:
         if rank > LORA_RANKS[-1]:
             raise RolloutError(f"model.lora.rank: vLLM takes at most {LORA_RANKS[-1]}, not {rank}. Lower it.")
@@ -99,6 +102,19 @@ def engine_arguments(
             )
         arguments |= {"enable_lora": True, "max_lora_rank": min(size for size in LORA_RANKS if size >= rank)}
     return arguments | dict(config.engine_options)
+
+
+def gpu_share(gpus: float | None, config: RolloutConfig) -> float:
+    """The engine's share of each GPU that it runs on."""
+    return 1.0 if gpus is None else min(1.0, gpus / config.tensor_parallel)
+
+
+def chosen_moe_backend(config: RolloutConfig) -> str | None:
+    """The engine option, if any, with which the user chose the kernels for experts."""
+    if "moe_backend" in config.engine_options:
+        return "moe_backend"
+    kernels = config.engine_options.get("kernel_config")
+    return "kernel_config.moe_backend" if isinstance(kernels, Mapping) and "moe_backend" in kernels else None
 
 
 def prepare_environment(threads: int, tensor_parallel: int) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import math
 import tempfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,10 +40,10 @@ class PatchWriter:
 
     adapter = None
 
-    def __init__(self, llm: Any, weights: HostCopy, sync: WeightSyncConfig) -> None:
-        self._llm, self._weights, self._sync = llm, weights, sync
-        self._next: tuple[int, bytes] | None = None
-        self._rest: Iterator[tuple[int, bytes]] = iter(())
+    def __init__(self, llm: Any, weights: HostCopy, sync: WeightSyncConfig, moe_option: str | None = None) -> None:
+        """`moe_option` is the engine option with which the user chose the kernels for experts."""
+        self._llm, self._weights, self._sync, self._moe_option = llm, weights, sync, moe_option
+        self._unsent: deque[tuple[int, bytes]] = deque()
 
     async def start(self) -> None:
         """Check that what vLLM loaded for itself is the host copy, bit for bit, where a patch would be written."""
@@ -53,24 +53,25 @@ class PatchWriter:
                 raise RolloutError("its latent attention computes with copies of the weights")
             await asyncio.to_thread(self._compare, await call_workers(self._llm, "survey", shapes, self._sync.dtype))
         except RolloutError as error:
+            remedy = "Set model.lora.rank, or rollout.engine=embedded."
+            if self._moe_option and "experts" in str(error):
+                remedy = f"Remove rollout.engine_options.{self._moe_option}, whose kernels may reorder the experts."
             raise RolloutError(
-                f"model.name: vLLM cannot update this model's weights in place ({error}). "
-                "Set model.lora.rank, or rollout.engine=embedded."
+                f"model.name: vLLM cannot update this model's weights in place ({error}). {remedy}"
             ) from None
 
     def prepare(self, patches: Sequence[Patch]) -> None:
-        self._rest = self._messages(patches)
-        self._next = next(self._rest, None)
+        """Build every message. Together they are at most one more copy of the weights."""
+        self._unsent = deque(self._messages(patches))
 
     async def write(self) -> None:
-        while self._next:
-            count, payload = self._next
+        while self._unsent:
+            count, payload = self._unsent.popleft()
             if set(await call_workers(self._llm, "write", payload)) != {count}:
                 raise RolloutError("a worker skipped some tensors")
-            self._next = await asyncio.to_thread(lambda: next(self._rest, None))
 
     def close(self) -> None:
-        self._next, self._rest = None, iter(())
+        self._unsent.clear()
 
     def _compare(self, ranks: list[dict[str, list]]) -> None:
         for name, tensor in self._weights.tensors.items():
@@ -97,9 +98,10 @@ class PatchWriter:
                 indices = torch.cat(runs)
                 if not (indices[1:] > indices[:-1]).all():
                     indices = indices.unique()
-                tensors[name] = flat[indices]
-                tensors[f"{name}/indices"] = indices = indices.int() if len(flat) < 2**31 else indices
-                size += indices.nbytes
+                narrow = indices.int() if len(flat) < 2**31 else indices
+                if narrow.nbytes + len(indices) * flat.itemsize < flat.nbytes:  # or the whole tensor is smaller
+                    tensors[name], tensors[f"{name}/indices"] = flat[indices], narrow
+                    size += narrow.nbytes
             count, size = count + 1, size + tensors[name].nbytes
             if size >= MESSAGE_BYTES:
                 yield count, save(tensors)

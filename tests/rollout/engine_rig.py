@@ -23,6 +23,7 @@ from weight_sync.model import load_model, published_parameters
 
 SYNC = WeightSyncConfig(bucket_mb=0.004)  # several buckets a tensor
 PROMPT = [2, 20, 21, 22, 23, 1, 3]
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 # No engine may take any of this from the model's folder.
 GENERATION_CONFIG = {
     "do_sample": True,
@@ -39,6 +40,12 @@ def require_vllm():
         if os.environ.get("OFFBEAT_REQUIRE_VLLM") == "1":
             pytest.fail("OFFBEAT_REQUIRE_VLLM is set, and vLLM is not installed")
         pytest.skip("vLLM is not installed")
+
+
+def with_faults(engine_arguments):
+    """The same arguments, with the worker extension that has switches and a kernel for experts."""
+    faulty = "tests.rollout.vllm_faults.FaultyExtension"
+    return lambda *args, **kwargs: {**engine_arguments(*args, **kwargs), "worker_extension_cls": faulty}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from rollout.config import RolloutError
-from tests.rollout.engine_rig import PROMPT, Bench, Reply, Setup, request, require_vllm
+from tests.rollout.engine_rig import EXPERTS, PROMPT, Bench, Reply, Setup, request, require_vllm, with_faults
 from tests.tiny import EOS
 from weight_sync.host_copy import Patch
 
@@ -28,6 +28,7 @@ SETUPS = {
     "vllm-tied": Setup("vllm", "llama", TIED),
     "vllm-untied-two-ranks": Setup("vllm", "llama", UNTIED, {"tensor_parallel": 2}),
     "vllm-gpt2-kept-cache": Setup("vllm", "gpt2", rollout={"keep_cache": True}),
+    "vllm-experts-two-ranks": Setup("vllm", "qwen3_moe", EXPERTS, {"tensor_parallel": 2}),
     "vllm-lora": Setup("vllm", "qwen3", TIED, rank=4),
 }
 EXACT = 1e-4
@@ -45,8 +46,7 @@ class Host:
         if config.engine == "vllm":
             from rollout.vllm_engine import engine
 
-            ours, faulty = engine.engine_arguments, "tests.rollout.vllm_faults.FaultyExtension"
-            engine.engine_arguments = lambda *args, **kwargs: {**ours(*args, **kwargs), "worker_extension_cls": faulty}
+            engine.engine_arguments = with_faults(engine.engine_arguments)
         self.bench = await Bench().open(model, config)
 
     async def run(self, name, *args):

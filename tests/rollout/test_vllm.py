@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -40,6 +41,18 @@ def test_sizes_are_those_that_vllm_takes():
     assert [arguments(1, max_total_tokens=limit)["max_model_len"] for limit in (100, 9999)] == [100, 512]
     with pytest.raises(RolloutError, match="at most 512"):
         arguments(1, rank=513)
+
+
+def test_deltas_on_a_gpu_get_the_kernels_that_keep_the_experts_layout():
+    assert arguments(1)["moe_backend"] == "triton"
+    assert arguments(1, engine_options={"kernel_config": {"monokernel": False}})["moe_backend"] == "triton"
+    assert "moe_backend" not in arguments(0, on_cpu=True) | arguments(1, rank=8)
+
+
+def test_a_users_kernels_for_experts_are_honoured():
+    assert arguments(1, engine_options={"moe_backend": "auto"})["moe_backend"] == "auto"
+    # vLLM would let a top-level choice override this one.
+    assert "moe_backend" not in arguments(1, engine_options={"kernel_config": {"moe_backend": "aiter"}})
 
 
 def test_lora_in_float32_is_refused_on_a_gpu_only():
@@ -95,6 +108,56 @@ def test_tracing_finds_a_shard_writes_nothing_and_refuses_a_conversion():
     assert torch.equal(live, view.of(weight))
     with pytest.raises(NotImplementedError, match="converts it"):
         trace(Loader(lambda weight: weight[2:] + 1), "k", (4, 4), torch.float32)
+
+
+class Copier:
+    """Makes the copies that `pairs(memory, weight)` lists."""
+
+    def __init__(self, pairs):
+        self.pairs, self.memory = pairs, torch.full((8, 12, 5), -1.0)
+
+    def load_weights(self, weights):
+        for _, weight in weights:
+            for target, source in self.pairs(self.memory, weight):
+                target.copy_(source)
+
+
+def gates_then_ups(memory, weight, experts=range(8), rank=0, ranks=1):
+    rows = 6 // ranks
+    return [
+        (memory[slot, half * rows : (half + 1) * rows], weight[expert].chunk(2)[half].chunk(ranks)[rank])
+        for half in (0, 1)
+        for slot, expert in enumerate(experts)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("pairs", "count"),
+    [
+        (gates_then_ups, 1),
+        (partial(gates_then_ups, rank=1, ranks=2), 1),
+        (partial(gates_then_ups, experts=range(4, 8)), 1),
+        (partial(gates_then_ups, experts=range(1, 8, 2)), 1),
+        (partial(gates_then_ups, experts=[0, 1, 2, 7]), 4),
+        (partial(gates_then_ups, experts=[2, 1]), 4),
+        (lambda memory, weight: [(memory[e].view(5, 12), weight[e].T) for e in range(8)], 1),
+        (lambda memory, weight: [(memory[slot], weight[0]) for slot in range(3)], 3),
+        (lambda memory, weight: [(memory[row, :4], weight[0, row : row + 4]) for row in range(3)], 3),
+    ],
+    ids=["whole", "half-rows", "half-experts", "alternate", "uneven", "reversed", "transposed", "repeated", "overlap"],
+)
+def test_evenly_spaced_shards_become_one_that_locates_the_same_elements(pairs, count):
+    loader, weight = Copier(pairs), torch.arange(480.0).view(8, 12, 5)
+    shards = trace(loader, "experts", weight.shape, torch.float32)
+    assert len(shards) == count
+    loader.load_weights([("experts", weight)])
+    found = []
+    for view, live in shards:
+        inside, coordinates = view.locate(torch.arange(480))
+        assert torch.equal(live, view.of(weight))
+        assert torch.equal(live[coordinates], weight.flatten()[inside])
+        found += live[coordinates].tolist()
+    assert sorted(found) == sorted(loader.memory[loader.memory >= 0].tolist())
 
 
 @pytest.mark.vllm
