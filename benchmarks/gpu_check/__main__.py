@@ -10,23 +10,23 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu_check.part import Part
-from benchmarks.gpu_check.process import run_part
+from benchmarks.gpu_check.process import run_parts
 from benchmarks.gpu_check.table import Row, Status, render
 
-# In order: each part's function in this package, and its limit in seconds.
-PARTS = {
-    "machine": ("machine:run", 60),
-    "tests": ("gpu_tests:without_vllm", 180),
-    "gradients": ("gradients:run", 120),
-    "fsdp": ("fsdp:run", 90),
-    "sync": ("sync:run", 60),
-    "loop": ("loop:run", 90),
-    "speed": ("speed:small", 150),
-    "speed-large": ("speed:large", 180),
-    "speed-moe": ("speed:experts", 90),
-    "vllm-tests": ("gpu_tests:with_vllm", 600),
-    "recipe": ("recipe:run", 900),
-}
+# In order: a limit in seconds, and the parts that run side by side under it, each with its function in this package.
+# A part that is timed runs alone. The others spend much of their time compiling FlexAttention, on the host.
+STAGES = [
+    (60, {"machine": "machine:run"}),
+    (200, {"tests": "gpu_tests:without_vllm", "gradients": "gradients:run", "loop": "loop:run"}),
+    (100, {"fsdp": "fsdp:run"}),
+    (80, {"sync": "sync:run"}),
+    (150, {"speed": "speed:small"}),
+    (220, {"speed-large": "speed:large"}),
+    (100, {"speed-moe": "speed:experts"}),
+    (600, {"vllm-tests": "gpu_tests:with_vllm"}),
+    (900, {"recipe": "recipe:run"}),
+]
+PARTS = [name for _, functions in STAGES for name in functions]
 BUDGET = 520  # seconds for all the parts together, but for those of vLLM
 UNBUDGETED = ("vllm-tests", "recipe")
 _LEAST = 15  # seconds; with less, a part would end during its imports
@@ -55,25 +55,25 @@ def main() -> int:
     rows: list[Row] = []
     obstacle = None  # to all the parts that are left
     with tempfile.TemporaryDirectory(prefix="offbeat-gpu-check-") as scratch:
-        for name, (function, limit) in PARTS.items():
-            if given.parts and name not in ("machine", *given.parts):
+        for limit, functions in STAGES:
+            names = [name for name in functions if name in ("machine", *(given.parts or PARTS))]
+            if not names:
                 continue
-            part, start = Part(name, given.device, scratch, given.set), time.monotonic()
-            left = float("inf") if name in UNBUDGETED else began + BUDGET * given.slower - start
-            if obstacle:
-                part.add("the part", Status.NOT_RUN, obstacle)
-            elif left < _LEAST:
-                part.add("the part", Status.NOT_RUN, "the check's time is spent (--slower gives it more)")
+            parts, start = [Part(name, given.device, scratch, given.set) for name in names], time.monotonic()
+            left = float("inf") if names[0] in UNBUDGETED else began + BUDGET * given.slower - start
+            if obstacle or left < _LEAST:
+                for part in parts:
+                    part.add("the part", Status.NOT_RUN, obstacle or "the time is spent (--slower gives more)")
             else:
-                print(f"{name}: ", end="", file=sys.stderr, flush=True)
-                seconds = min(limit * given.slower, left)
+                print(f"{', '.join(names)}: ", end="", file=sys.stderr, flush=True)
+                jobs = [(part, f"{__package__}.{functions[part.name]}") for part in parts]
                 try:
-                    run_part(part, f"{__package__}.{function}", seconds, out / f"{name}.log")
+                    run_parts(jobs, min(limit * given.slower, left), out)
                 except KeyboardInterrupt:
                     obstacle = "the check was interrupted"
                 print(f"{time.monotonic() - start:.0f} s", file=sys.stderr)
-            rows += part.rows()
-            if name == "machine" and _failed(rows):
+            rows += [row for part in parts for row in part.rows()]
+            if names == ["machine"] and _failed(rows):
                 obstacle = obstacle or "the device cannot be used"
             table = render(rows, time.monotonic() - began)
             (out / "table.md").write_text(table, encoding="utf-8")

@@ -25,10 +25,14 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def release() -> None:
-    """Free what is no longer referred to, and start the peak of memory afresh."""
+    """Give the device back the memory that is no longer referred to."""
     if torch.cuda.is_available():
         gc.collect()  # a learner is a cycle of references
         torch.cuda.empty_cache()
+
+
+def reset_peak_memory() -> None:
+    if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
 
 

@@ -12,22 +12,24 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from benchmarks.gpu_check.device import seconds
+from benchmarks.gpu_check.device import release, seconds
 from benchmarks.gpu_check.models import SHAPES, learner_of, settings
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.workload import Workload, differing, distance
 from learner import swap
-from learner.learner import Learner
+from learner.learner import COMPUTE, Learner
 
 _TOKENS = {"cuda": 1024, "cpu": 128}
-_BAR = {"cuda": 0.03, "cpu": 1e-3}  # a GPU computes in bf16, and adds in no fixed order
+_BAR = 0.03  # FSDP rounds each pass's gradient to bf16, and a GPU adds in no fixed order
 # With this eps a move is proportional to the gradient. With the usual one, noise would flip the signs of whole moves.
 _SMOOTH = settings(lr=0.1, max_grad_norm=0.0, optimizer_options={"betas": [0.0, 0.9], "eps": 1.0})
 
 
 def run(part: Part) -> None:
-    swap.SWAPPED.add("cpu")  # so that a CPU moves its memory as a GPU does
-    shape, bar = SHAPES[part.device]["shallow"], _BAR[part.device]
+    # A CPU computes and moves its memory as a GPU does.
+    COMPUTE["cpu"] = torch.bfloat16
+    swap.SWAPPED.add("cpu")
+    shape = SHAPES[part.device]["shallow"]
     first, second = (Workload.draw(shape, _TOKENS[part.device], seed) for seed in range(2))
     checkpoint = Path(part.scratch) / "checkpoint"
 
@@ -44,7 +46,7 @@ def run(part: Part) -> None:
         part.check(shape.name, real, f"backend {backend}; {'every' if shards else 'not every'} weight is a DTensor")
         move, parts = _step(learner, first)
         error = distance(move, expected)
-        part.check("update", error < bar, f"the masters' move is {error:.1e} from the unsharded one; bar {bar:g}")
+        part.check("update", error < _BAR, f"the masters' move is {error:.1e} from the unsharded one; bar {_BAR}")
         saved = _state(learner)
         saving = seconds(lambda: learner.save(checkpoint).result())
         learner.begin(1, _SMOOTH)
@@ -63,8 +65,8 @@ def run(part: Part) -> None:
         learner.restore(checkpoint, [(1, parts)])
         wrong = differing(_state(learner), saved)
         error = distance(_step(learner, second)[0], expected)
-        result = f"the next move is {error:.1e} from that of the learner that saved and swapped; bar {bar:g}"
-        part.check("restore", not wrong and error < bar, f"{wrong} of {len(saved)} tensors differ; {result}")
+        result = f"the next move is {error:.1e} from that of the learner that saved and swapped; bar {_BAR}"
+        part.check("restore", not wrong and error < _BAR, f"{wrong} of {len(saved)} tensors differ; {result}")
 
 
 def _swap(part: Part, learner: Learner) -> None:
@@ -77,6 +79,7 @@ def _swap(part: Part, learner: Learner) -> None:
             return torch.cuda.memory_allocated()
         return sum(tensor.untyped_storage().nbytes() for tensor in live.values())
 
+    release()  # or an earlier learner's memory might count as freed
     start = held()
     out = seconds(learner.swap_out)
     freed = (start - held()) / size

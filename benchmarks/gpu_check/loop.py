@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -22,6 +23,7 @@ from rollout.engines import open_engine
 from weight_sync.config import ModelConfig
 
 STEPS = 20
+_SHAPE = replace(TINY, name="loop")  # a folder of its own
 _SETTINGS = Settings(LearnerConfig(lr=1e-3), LossConfig(), STEPS, max_new_tokens=16)
 _GROUPS = GroupConfig(group_size=8, groups_per_step=4, max_staleness=0)
 _WORKER = "worker"
@@ -39,9 +41,9 @@ def run(part: Part) -> None:
 
 
 async def _train(part: Part) -> tuple[list[float], list[float]]:
-    learner, model = learner_of(part, TINY), ModelConfig(str(folder_of(part, TINY)))
+    learner, model = learner_of(part, _SHAPE), ModelConfig(str(folder_of(part, _SHAPE)))
     engine = await open_engine("embedded", model, SYNC, RolloutConfig(), threads=1, gpus=float(part.gpu))
-    prompts = PromptOrder([Source("train", np.arange(TINY.vocabulary))])
+    prompts = PromptOrder([Source("train", np.arange(_SHAPE.vocabulary))])
     store = Store([Lane(_GROUPS, STEPS)], prompts, Sampling(max_new_tokens=_SETTINGS.max_new_tokens))
     store.join(_WORKER, RolloutConfig().concurrency)
     store.admitting = True
@@ -73,7 +75,7 @@ async def _play(engine: Engine, assignment: Assignment, member: int) -> Progress
         logprobs += chunk.logprobs
         versions += [chunk.version] * len(chunk.tokens)
     reply = tokens[len(prompt) :]
-    reward = fmean(token < TINY.vocabulary // 4 for token in reply)
+    reward = fmean(token < _SHAPE.vocabulary // 4 for token in reply)
     span = Span(0, np.array(tokens, np.int32), np.array(logprobs, np.float32), np.array(versions, np.int32))
     outcome = Outcome("length", reward, turns=[Turn(len(reply), reward)])
     return Progress(assignment.group_id, member, [span], outcome=outcome)

@@ -86,6 +86,7 @@ SHAPES = {
 
 
 def folder_of(part: Part, shape: Shape) -> Path:
+    """Parts that run side by side must not ask for the same shape."""
     folder = Path(part.scratch) / shape.name
     if not (folder / "tokenizer.json").exists():  # written last
         torch.manual_seed(0)

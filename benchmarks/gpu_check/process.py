@@ -1,10 +1,12 @@
-"""Run a part in a child process, under a time limit. However it ends, its rows are kept and the device is free."""
+"""Run parts in child processes, under a time limit. However one ends, its rows are kept and the device is free."""
 
 from __future__ import annotations
 
 import os
 import signal
 import subprocess
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,13 +26,32 @@ _LOCAL = {
 }
 
 
-def run_part(part: Part, function: str, seconds: float, log: Path) -> None:
+def run_parts(parts: Sequence[tuple[Part, str]], seconds: float, logs: Path) -> None:
+    """Run these parts side by side, each by its function."""
+    deadline, fault = time.monotonic() + seconds, "interrupted"
+    children: dict[str, subprocess.Popen[bytes]] = {}
+    try:
+        for part, function in parts:
+            children[part.name] = _start(part, function, logs / f"{part.name}.log")
+        for child in children.values():
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(0, deadline - time.monotonic()))
+        fault = f"stopped at its limit of {seconds:.0f} s (--slower gives it more)"
+    finally:
+        codes = {name: _end(child) for name, child in children.items()}
+        for part, _ in parts:
+            if (code := codes.get(part.name)) != 0 or not part.rows():
+                cause = fault if code is None else _ending(code)
+                part.add("the rest of the part", Status.FAILED, f"{cause}. See {part.name}.log")
+
+
+def _start(part: Part, function: str, log: Path) -> subprocess.Popen[bytes]:
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # Offbeat need not be installed
     environment = {**os.environ, **_LOCAL, "PYTHONPATH": path}
     if not part.gpu:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}  # at tiny sizes more threads only wait
     with log.open("w") as output:
-        child = subprocess.Popen(
+        return subprocess.Popen(
             part.command(function),
             cwd=ROOT,
             env=environment,
@@ -39,26 +60,18 @@ def run_part(part: Part, function: str, seconds: float, log: Path) -> None:
             stderr=output,
             start_new_session=True,
         )
-    fault = None
-    try:
-        if code := child.wait(seconds):
-            fault = f"ended by {signal.strsignal(-code)!r}" if code < 0 else f"exited with status {code}"
-        elif not part.rows():
-            fault = "reported nothing"
-    except subprocess.TimeoutExpired:
-        fault = f"stopped at its limit of {seconds:.0f} s (--slower gives it more)"
-    except KeyboardInterrupt:
-        fault = "interrupted"
-        raise
-    finally:
-        _end(child)
-        if fault:
-            part.add("the rest of the part", Status.FAILED, f"{fault}. See {log.name}")
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """The child and all that it started. Ray's processes leave its group, and orphans leave its tree."""
-    if child.returncode is None:
+def _ending(code: int) -> str:
+    if code < 0:
+        return f"ended by the signal {signal.strsignal(-code)!r}"
+    return f"exited with status {code}" if code else "reported nothing"
+
+
+def _end(child: subprocess.Popen[bytes]) -> int | None:
+    """End the child and all that it started. Returns its exit status, or None if it was still running."""
+    # Both its tree and its group: Ray's processes leave the group, and orphans leave the tree.
+    if (code := child.poll()) is None:
         for process in psutil.Process(child.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -66,3 +79,4 @@ def _end(child: subprocess.Popen[bytes]) -> None:
         os.killpg(child.pid, signal.SIGKILL)
     with suppress(subprocess.TimeoutExpired):  # a process that hangs in the driver cannot be killed
         child.wait(10)
+    return code

@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.gpu_check.device import memory, peak_flops, release, seconds
+from benchmarks.gpu_check.device import memory, peak_flops, release, reset_peak_memory, seconds
 from benchmarks.gpu_check.models import SHAPES, Shape, learner_of, plain_model, settings
 from benchmarks.gpu_check.part import NotRun, Part
 from benchmarks.gpu_check.table import Status
@@ -87,6 +87,7 @@ class Timings:
         learner.begin(0, settings(share_prefixes=False))
         learner.accumulate([Workload.draw(self.shape, _TOKENS[self.part.device][0]).group()])
         release()
+        reset_peak_memory()
         metrics: dict[str, float] = {}
         taken = seconds(lambda: metrics.update(learner.update()))
         norm = metrics.get("grad_norm", float("nan"))
@@ -106,8 +107,8 @@ class Timings:
     def _measure(self, case: str, tokens: int, step: Callable[[Workload], float], shared: bool) -> float:
         """Add the case's row, and return its tokens a second. `step` gives the seconds that a workload took."""
         warm_up, *workloads = (Workload.draw(self.shape, tokens, seed) for seed in range(1 + _REPEATS))
-        release()
         step(warm_up)
+        reset_peak_memory()
         taken = [(workload, step(workload)) for workload in workloads]
         rate = median(workload.tokens / time for workload, time in taken)
         share = median(workload.flops(shared) / time for workload, time in taken) / self.peak

@@ -87,5 +87,5 @@ def distance(found: Mapping[Any, Tensor], expected: Mapping[Any, Tensor]) -> flo
 def differing(found: Mapping[Any, Tensor], expected: Mapping[Any, Tensor]) -> int:
     """How many tensors are not exactly equal, or are on one side alone."""
     shared = found.keys() & expected.keys()
-    unequal = sum(not torch.equal(found[key], expected[key].to(found[key].device)) for key in shared)
+    unequal = sum(not torch.equal(found[key].float(), expected[key].float()) for key in shared)
     return unequal + len(found.keys() ^ expected.keys())

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu_check import gpu_tests, gradients, models
 from benchmarks.gpu_check.part import ROOT, NotRun, Part
-from benchmarks.gpu_check.process import run_part
+from benchmarks.gpu_check.process import run_parts
 from benchmarks.gpu_check.table import Row, Status
 from benchmarks.gpu_check.workload import Workload
 from learner.learner import COMPUTE
@@ -35,6 +36,9 @@ def crashes(part):
 def raises(part):
     part.check("first", True, "")
     import no_such_package
+
+def passes(part):
+    part.check("first", True, "")
 
 def says_nothing(part):
     pass
@@ -76,13 +80,15 @@ def start_check(tmp_path, *arguments, first_in_every_process=""):
     [("crashes", 1, "Killed"), ("raises", 1, "no_such_package"), ("says_nothing", 0, "reported nothing")],
 )
 def test_a_part_that_breaks_fails_and_keeps_its_rows(part, faulty, tmp_path, function, kept, cause):
-    run_part(part, f"faulty:{function}", 60, tmp_path / "log")
+    run_parts([(part, f"faulty:{function}")], 60, tmp_path)
     assert [row.status for row in part.rows()] == [Status.PASSED] * kept + [Status.FAILED]
     assert cause in part.rows()[-1].result
 
 
 def test_a_part_that_overruns_is_ended_with_all_that_it_started(part, faulty, tmp_path):
-    run_part(part, "faulty:hangs", 4, tmp_path / "log")
+    beside = replace(part, name="beside")
+    run_parts([(part, "faulty:hangs"), (beside, "faulty:passes")], 4, tmp_path)
+    assert [row.status for row in beside.rows()] == [Status.PASSED]
     first, last = part.rows()
     assert last.status == Status.FAILED and "limit of 4 s" in last.result
     stray, deadline = int(first.result), time.monotonic() + 30
