@@ -5,7 +5,7 @@ VLLM_KERNELS ?= .venv-vllm/kernels
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 DEVICE ?= cuda
 
-.PHONY: quickstart install test test-slow test-vllm gpu-check lint
+.PHONY: quickstart install test test-slow test-vllm test-old-transformers gpu-check lint
 
 # Overrides go in ARGS: make quickstart ARGS="run.seed=1 run.dir=runs/seed1"
 quickstart: .venv/.installed
@@ -21,6 +21,11 @@ test-slow: .venv/.installed-dev
 
 test-vllm: .venv-vllm/.installed
 	OFFBEAT_REQUIRE_VLLM=1 VLLM_TARGET_DEVICE=cpu TORCHDYNAMO_DISABLE=1 .venv-vllm/bin/pytest -q -m vllm $(ARGS)
+
+# vLLM needs an older transformers than .venv has. These are the tests that depend on its models and chat templates.
+TRANSFORMERS_TESTS := tests/learner tests/rollout $(addprefix tests/weight_sync/test_,model.py source.py export.py)
+test-old-transformers: .venv-vllm/.installed
+	.venv-vllm/bin/pytest -q -m "not vllm" $(TRANSFORMERS_TESTS) $(ARGS)
 
 # Installs nothing, so that it runs on a GPU machine with no network.
 gpu-check:
