@@ -53,10 +53,11 @@ class Probe:
             log.warning("This model's output head cannot be chunked, so each pass holds all its logits.")
         if paths is None:  # a CPU has no backward for FlexAttention
             paths = [path for path in attention.PATHS if path != "flex" or policy.ranks.gpu]
+        self._refusal = "its layers depend on a token's place in the pass"
         if (reach := attention.reach(policy.model)) >= Tree.of(self._rows[0]).depth:
             self._choose([path for path in paths if path == "dense" or policy.plain_attention == "sdpa"])
         if policy.attention is None:
-            log.warning("This model cannot share a pass between rows, so the learner computes one row at a time.")
+            log.warning("The learner computes this model one row at a time, since %s.", self._refusal)
             return
         policy.reach = reach
         if policy.attention == "dense":  # attention of a model's own may index a table by a token's place in the pass
@@ -75,7 +76,7 @@ class Probe:
                     log.warning("The learner uses %s attention, since %s.", path, " and ".join(refused))
                 return
             refused.append(f"{path} attention {self._refusal}")
-        self.policy.attention = None
+        self.policy.attention, self._refusal = None, " and ".join(refused)
 
     def _head_agrees(self) -> bool:
         """Put known logits in place of the head's, and see what the model makes of them."""
