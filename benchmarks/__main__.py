@@ -16,6 +16,7 @@ from benchmarks.harness import ROOT, BenchmarkError, Options, Table, report
 
 # Each is a module of this package with `run(options)`, and with `PARTS` if its parts can be run alone.
 NAMES = (
+    "learning",
     "versus_trl",
     "long_tail",
     "mechanisms",

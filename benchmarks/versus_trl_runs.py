@@ -55,7 +55,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness, dtype
     """It runs to its end, with checkpoints and export. Its versions are scored afterwards."""
     overrides = [
         *(f"data.train={job.prompts()}", "data.shuffle=false", f"reward={ROOT / REWARDS[job.reward]}", "eval.sets={}"),
-        *(f"run.seed={job.seed}", f"run.steps={job.steps}", f"learner.lr={job.lr}"),
+        *(f"run.seed={job.seed}", f"run.steps={job.steps}", f"learner.lr={job.lr}", "learner.schedule=constant"),
         *(f"algorithm.max_staleness={staleness}", "rollout.gpus=0", "learner.gpus=0"),
         *(f"model.name={QUICKSTART.model.name}", f"weight_sync.dtype={dtype}"),
     ]
@@ -65,12 +65,7 @@ def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness, dtype
         run = train("quickstart", job.folder, overrides, watch=memory.follow)
     metrics, chain = run.metrics, job.folder / "weights"
     ends = [(chain / f"{step + 1:08}.delta" / "manifest.json").stat().st_mtime - run.began for step in range(job.steps)]
-    held_out = []
-    with _scoring(job.seed, dtype) as score:
-        for version in job.scored:
-            held_out.append((version, score(chain, version)))
-            if held_out[-1][1] >= TARGET:
-                break
+    held_out = held_out_rewards(chain, job.scored, job.seed, dtype)
     for large in ("checkpoints", "model", "weights"):
         shutil.rmtree(job.folder / large)
     size, groups = QUICKSTART.algorithm.group_size, QUICKSTART.algorithm.groups_per_step
@@ -145,6 +140,19 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
         "held_out": held_out,
         "peak": memory.peak,
     }
+
+
+def held_out_rewards(
+    chain: Path, versions: Sequence[int], seed: int, dtype: str = "bfloat16"
+) -> list[tuple[int, float]]:
+    """Each version with its reward, up to the first that reaches the target."""
+    rewards = []
+    with _scoring(seed, dtype) as score:
+        for version in versions:
+            rewards.append((version, score(chain, version)))
+            if rewards[-1][1] >= TARGET:
+                break
+    return rewards
 
 
 @contextlib.contextmanager
