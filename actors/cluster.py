@@ -23,7 +23,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 
-from actors.config import ClusterError
+from offbeat.actors.config import ClusterError
 
 _LOCAL_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -163,7 +163,7 @@ def _disconnect() -> None:
 
 class _JobConfig(ray.job_config.JobConfig):
     def _runtime_env_has_working_dir(self) -> bool:
-        """Or Ray puts the current folder first on every worker's import path, where a user's `envs/` hides ours."""
+        """Keep the current folder off the workers' import path, where a `datasets.py` would shadow a library."""
         return True
 
 

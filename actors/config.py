@@ -6,19 +6,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from envs.protocol import TaskError
-from experience.config import StoreError
-from learner.config import LearnerError
-from rollout.config import RolloutError
-from weight_sync.config import WeightsError
+from offbeat.errors import OffbeatError
 
 
-class ClusterError(Exception):
-    """The cluster cannot hold the run, or a role failed for good. The message names cause, place and remedy."""
-
-
-# Errors whose message is written for the user.
-PLAIN_ERRORS = (ClusterError, TaskError, StoreError, LearnerError, RolloutError, WeightsError)
+class ClusterError(OffbeatError):
+    """The cluster cannot hold the run, or a role failed for good."""
 
 
 @dataclass

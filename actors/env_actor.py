@@ -12,11 +12,12 @@ from typing import Any
 
 from ray.exceptions import ActorDiedError, ActorUnavailableError, RayTaskError
 
-from actors.shell import Shell, collect_seldom
-from actors.waiting import Watchers
-from envs.protocol import Attempt, Feedback, Opening, Reply, Row, Score, SessionLost
-from envs.task import Task
-from envs.worker import EnvWorker
+from offbeat.actors.shell import Shell, collect_seldom
+from offbeat.envs.protocol import Attempt, Feedback, Opening, Row, Score, SessionLost
+from offbeat.envs.task import Task
+from offbeat.envs.worker import EnvWorker
+from offbeat.experience.waiting import Watchers
+from offbeat.models.messages import Reply
 
 _RETRY_DELAY = 0.2  # seconds, for an actor that may yet answer
 _SPACING = 0.03  # seconds, at least, between Ray calls to one worker, which cost more than what they carry

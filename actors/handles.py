@@ -8,15 +8,16 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
-from actors.config import PLAIN_ERRORS, ClusterError
-from actors.env_actor import EnvActor
-from actors.rollout_actor import RolloutActor
-from actors.shell import Shell
-from actors.specs import RolloutSpec, SeatedGroup, StoreSpec
-from actors.store_actor import Opened, StoreActor
-from actors.supervisor import Lost, Member, Supervisor
-from actors.waiting import Watchers
-from envs.task import Task
+from offbeat.actors.config import ClusterError
+from offbeat.actors.env_actor import EnvActor
+from offbeat.actors.rollout_actor import RolloutActor
+from offbeat.actors.shell import Shell
+from offbeat.actors.specs import RolloutSpec, SeatedGroup, StoreSpec
+from offbeat.actors.store_actor import Opened, StoreActor
+from offbeat.actors.supervisor import Lost, Member, Supervisor
+from offbeat.envs.task import Task
+from offbeat.errors import OffbeatError
+from offbeat.experience.waiting import Watchers
 
 
 class OutOfPrompts(Exception):
@@ -25,7 +26,7 @@ class OutOfPrompts(Exception):
 
 def fatal(supervisor: Supervisor, loss: Lost) -> BaseException:
     """A loss that no restart follows, as the error that ends the run."""
-    if isinstance(loss.error, PLAIN_ERRORS):
+    if isinstance(loss.error, OffbeatError):
         error = loss.error
         return getattr(error, "cause", error)  # Ray wraps what passed through a second actor
     supervisor.observer.event("lost", actor=loss.member.name, cause=str(loss), details=loss.details)

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-from actors.config import ClusterError, Placement, Resources
+from offbeat.actors.config import ClusterError, Placement, Resources
 
 Amounts = dict[str, float]
 

@@ -14,14 +14,14 @@ import pyarrow as pa
 import ray
 import xxhash
 
-from actors.model_copy import local_model
-from actors.shell import Shell, import_models
-from actors.specs import LearnerSpec, StepSettings
-from experience.schema import from_table
-from learner.checkpoints import Checkpoints
-from learner.config import LearnerError
-from weight_sync.chain import Chain
-from weight_sync.config import ModelConfig
+from offbeat.actors.model_copy import local_model
+from offbeat.actors.shell import Shell, import_models
+from offbeat.actors.specs import LearnerSpec, StepSettings
+from offbeat.experience.schema import from_table
+from offbeat.learner.checkpoints import Checkpoints
+from offbeat.learner.config import LearnerError
+from offbeat.models.config import ModelConfig
+from offbeat.weight_sync.chain import Chain
 
 T = TypeVar("T")
 
@@ -46,7 +46,7 @@ class LearnerActor(Shell):
             import_models()
             import torch
 
-            from learner.learner import Learner
+            from offbeat.learner.learner import Learner
 
             if gpus and not torch.cuda.is_available():
                 raise LearnerError("learner.gpus: torch has no CUDA here. Install a CUDA build, or set learner.gpus=0.")
@@ -149,7 +149,7 @@ class LearnerActor(Shell):
         """The last call: the training state makes room for it."""
 
         def write() -> None:
-            from weight_sync.export import export
+            from offbeat.weight_sync.export import export
 
             del self._learner
             gc.collect()  # the model has reference cycles

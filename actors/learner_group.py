@@ -14,15 +14,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from actors.config import PLAIN_ERRORS
-from actors.handles import StoreHandle, fatal
-from actors.learner_actor import LearnerActor
-from actors.specs import LearnerSpec, SeatedGroup, StepSettings
-from actors.supervisor import Lost, Member, Supervisor
-from actors.turns import Turns
-from actors.waiting import Watchers, all_of, first, within
-from experience.log import Commit
-from experience.records import POLICY
+from offbeat.actors.handles import StoreHandle, fatal
+from offbeat.actors.learner_actor import LearnerActor
+from offbeat.actors.specs import LearnerSpec, SeatedGroup, StepSettings
+from offbeat.actors.supervisor import Lost, Member, Supervisor
+from offbeat.actors.turns import Turns
+from offbeat.errors import OffbeatError
+from offbeat.experience.log import Commit
+from offbeat.experience.waiting import Watchers, all_of, first, within
+from offbeat.storage.paths import POLICY
 
 
 @dataclass
@@ -109,7 +109,7 @@ class LearnerGroup:
                 supervisor.kill(rank)
             self._room.turns.give_up(self, gone=True)
             await self._tell_store("fence", -1)
-            if isinstance(cause.error, PLAIN_ERRORS) or (cause.error is not None and not proven):
+            if isinstance(cause.error, OffbeatError) or (cause.error is not None and not proven):
                 raise fatal(supervisor, cause)
             await supervisor.spend(cause)
 

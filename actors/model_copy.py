@@ -12,9 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from actors.specs import ModelSource
-from weight_sync.config import ModelConfig, WeightsError
-from weight_sync.source import fingerprint, resolve
+from offbeat.models.config import ModelConfig, ModelError
+from offbeat.models.source import ModelSource, fingerprint, resolve
 
 _PIECE = 64 << 20  # bytes
 
@@ -27,7 +26,7 @@ async def local_model(source: ModelSource, store: Any) -> ModelConfig:
         try:
             folder = await _copied(source, store, copy)
         except OSError as error:
-            raise WeightsError(
+            raise ModelError(
                 f"model.name: {source.folder} cannot be copied to {copy.parent} on this node "
                 f"({getattr(error, 'cause', error)}). Put the model where the store's node sees it, or name it by its "
                 "hub name. TMPDIR on this node says where copies go."
@@ -37,7 +36,7 @@ async def local_model(source: ModelSource, store: Any) -> ModelConfig:
 
 async def _matching(source: ModelSource, *names: str) -> Path | None:
     for name in dict.fromkeys(names):
-        with contextlib.suppress(WeightsError, OSError):
+        with contextlib.suppress(ModelError, OSError):
             folder = await asyncio.to_thread(resolve, replace(source.config, name=name))
             if await asyncio.to_thread(fingerprint, folder) == source.fingerprint:
                 return folder
@@ -61,7 +60,7 @@ async def _copied(source: ModelSource, store: Any, copy: Path) -> Path:
                             file.write, await store.model_bytes.remote(source.fingerprint, name, offset, _PIECE)
                         )
             if not await _matching(source, str(copy)):
-                raise WeightsError(f"model.name: {source.folder} has changed since the run began. Put the model back.")
+                raise ModelError(f"model.name: {source.folder} has changed since the run began. Put the model back.")
         except BaseException:
             shutil.rmtree(copy, ignore_errors=True)
             raise

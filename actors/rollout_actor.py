@@ -7,17 +7,17 @@ from typing import Any
 
 from ray.exceptions import RayTaskError
 
-from actors.env_actor import EnvClient
-from actors.model_copy import local_model
-from actors.shell import Shell, collect_seldom, import_models
-from actors.specs import EngineSpec, RolloutSpec
-from actors.waiting import within
-from experience.messages import Orders, Report
-from rollout.chat import Chat
-from rollout.engines import choose_engine, open_engine
-from rollout.worker import RolloutWorker, Served
-from weight_sync.chain import Link
-from weight_sync.config import WeightsError
+from offbeat.actors.env_actor import EnvClient
+from offbeat.actors.model_copy import local_model
+from offbeat.actors.shell import Shell, collect_seldom, import_models
+from offbeat.actors.specs import EngineSpec, RolloutSpec
+from offbeat.experience.messages import Orders, Report
+from offbeat.experience.waiting import within
+from offbeat.models.chat import Chat
+from offbeat.rollout.engines import choose_engine, open_engine
+from offbeat.rollout.worker import RolloutWorker, Served
+from offbeat.weight_sync.chain import Link
+from offbeat.weight_sync.config import WeightsError
 
 _PART_TIMEOUT = 600.0  # seconds
 
@@ -42,7 +42,7 @@ class RolloutActor(Shell):
 
     async def _load(self, spec: EngineSpec, store: Any, threads: int, gpus: float) -> Served:
         model = await local_model(spec.model, store)
-        chat = await asyncio.to_thread(Chat, model, spec.config)
+        chat = await asyncio.to_thread(Chat, model, spec.config.token_limit, spec.config.stop)
         sampler = await local_model(spec.foreign, store) if spec.foreign else model
         engine = await open_engine(choose_engine(spec.config, gpus)[0], sampler, spec.sync, spec.config, threads, gpus)
         return Served(engine, chat, None if spec.lane is None else _StoreLine(store, self.name, spec.lane), spec.roles)

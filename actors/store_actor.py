@@ -14,20 +14,22 @@ from pathlib import Path
 
 import ray
 
-from actors.shell import Shell, collect_seldom
-from actors.specs import EvalSet, RunPaths, SeatedGroup, StoreSpec
-from actors.store_files import Disk, PolicyFiles
-from actors.waiting import Watchers
-from experience.config import StoreError
-from experience.files import Lease, write_once
-from experience.journal import Journal
-from experience.lane import Lane
-from experience.log import Commit, read_table, write_table
-from experience.messages import Orders, Report
-from experience.schema import Parcel, from_table, to_table
-from experience.store import Store
-from experience.summaries import evaluation_metrics, first_error, step_metrics
-from weight_sync.chain import Link
+from offbeat.actors.shell import Shell, collect_seldom
+from offbeat.actors.specs import EvalSet, SeatedGroup, StoreSpec
+from offbeat.actors.store_files import Disk, PolicyFiles
+from offbeat.experience.config import StoreError
+from offbeat.experience.journal import Journal
+from offbeat.experience.log import Commit, read_table, write_table
+from offbeat.experience.messages import Orders, Report
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.schema import SerializedTable, from_table, to_table
+from offbeat.experience.store import Store
+from offbeat.experience.summaries import evaluation_metrics, first_error, step_metrics
+from offbeat.experience.waiting import Watchers
+from offbeat.storage.files import write_once
+from offbeat.storage.lease import Lease
+from offbeat.storage.paths import RunPaths
+from offbeat.weight_sync.chain import Link
 
 _POLL = 1.0  # seconds
 
@@ -79,7 +81,7 @@ class StoreActor(Shell):
         self._journal = Journal(self._paths.journal)
         self._files = [PolicyFiles(self._paths.of(each.name), self._disk, spec.policies) for each in spec.lanes]
         lanes = [
-            Lane(
+            PolicyQueue(
                 each.groups,
                 each.steps,
                 name=each.name,
@@ -140,8 +142,8 @@ class StoreActor(Shell):
 
     async def admit(self, workers: int) -> None:
         """Begin admitting, once this many workers have reported, so that the first groups are spread over them."""
-        crew = self._store.crew.workers
-        await self._watchers.until(lambda: sum(each.versions is not None for each in crew.values()) >= workers)
+        balancer = self._store.balancer.workers
+        await self._watchers.until(lambda: sum(each.versions is not None for each in balancer.values()) >= workers)
         self._store.admitting = True
         self._store.dispatch()
         self._changed()
@@ -209,8 +211,8 @@ class StoreActor(Shell):
             "store/ready": lane.ledger.ready,
             "store/window": lane.pacer.window,
             "store/bytes": self._store.held_bytes,
-            "rollout/workers": len(self._store.crew.workers),
-            "rollout/moves": self._store.crew.moves,
+            "rollout/workers": len(self._store.balancer.workers),
+            "rollout/moves": self._store.balancer.moves,
         }
         return Summary(metrics, first_error(groups))
 
@@ -273,11 +275,11 @@ class StoreActor(Shell):
 
     # The learner
 
-    async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> Parcel:
+    async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> SerializedTable:
         by_id = self._store.lanes[policy].groups
         if group_ids[0] not in by_id:
             by_id = {group.group_id: group for group in await self._files[policy].groups(step)}
-        return Parcel(to_table([by_id[group_id] for group_id in group_ids], step))
+        return SerializedTable(to_table([by_id[group_id] for group_id in group_ids], step))
 
     async def fence(self, learner: int, policy: int = 0) -> int:
         """From now on only this incarnation of the learner may publish. Returns the chain's head."""

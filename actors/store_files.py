@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 import ray
 
-from actors.specs import RunPaths
-from actors.waiting import within
-from experience.config import StoreError
-from experience.files import Lease
-from experience.log import Log
-from experience.records import Group
-from weight_sync.chain import Chain, Link
+from offbeat.experience.config import StoreError
+from offbeat.experience.log import Log
+from offbeat.experience.records import Group
+from offbeat.experience.waiting import within
+from offbeat.storage.lease import Lease
+from offbeat.storage.paths import RunPaths
+from offbeat.weight_sync.chain import Chain, Link
 
 T = TypeVar("T")
 

@@ -17,11 +17,11 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from actors.config import ClusterConfig, ClusterError
-from actors.layout import Amounts, Demand, describe, misfit
-from actors.shell import PULSE_INTERVAL, Pulse, Shell, Whereabouts
-from actors.waiting import first, within
-from experience.records import POLICY
+from offbeat.actors.config import ClusterConfig, ClusterError
+from offbeat.actors.layout import Amounts, Demand, describe, misfit
+from offbeat.actors.shell import PULSE_INTERVAL, Pulse, Shell, Whereabouts
+from offbeat.experience.waiting import first, within
+from offbeat.storage.paths import POLICY
 
 T = TypeVar("T")
 

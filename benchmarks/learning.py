@@ -9,8 +9,8 @@ from statistics import fmean
 
 from benchmarks.harness import Options, Sample, Table, sample, train
 from benchmarks.versus_trl_runs import QUICKSTART, TARGET, held_out_rewards
-from orchestrator.run_folder import RunFolder
-from weight_sync.chain import Chain
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.weight_sync.chain import Chain
 
 
 def run(options: Options) -> Table:

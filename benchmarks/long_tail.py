@@ -6,7 +6,7 @@ import functools
 
 from benchmarks.harness import Options, Sample, Spread, Table, alternate, spread
 from benchmarks.schedules import require_same_work, workload
-from orchestrator.plan import WARM_UP
+from offbeat.analysis.plan import WARM_UP
 
 PARTS = ("delays", "no_delays")
 SCHEDULES = {

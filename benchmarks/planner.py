@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from benchmarks.harness import Options, Sample, Spread, Table, alternate, sample, spread
 from benchmarks.schedules import workload
-from orchestrator.plan import WARM_UP, plan
+from offbeat.analysis.plan import WARM_UP, plan
 
 FITTED = ["algorithm.max_staleness=1"]  # its engine runs both full and emptying batches
 HELD_OUT = {

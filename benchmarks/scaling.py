@@ -21,20 +21,20 @@ from unittest import mock
 
 import psutil
 
-from actors import learner_group
-from actors.cluster import local_ray
-from actors.handles import RolloutPool
-from actors.learner_actor import LearnerActor
-from actors.shell import Shell
-from actors.store_actor import StoreActor
 from benchmarks.harness import Options, Sample, Table, alternate, spread
 from benchmarks.scripted import GROUP, Script, ScriptedWorker, new_run, seated
-from experience.log import Commit
-from orchestrator import loop
-from orchestrator.controller import run_training
-from orchestrator.recorder import read_lines
-from orchestrator.run import Run
-from orchestrator.terminal import Terminal
+from offbeat.actors import learner_group
+from offbeat.actors.cluster import local_ray
+from offbeat.actors.handles import RolloutPool
+from offbeat.actors.learner_actor import LearnerActor
+from offbeat.actors.shell import Shell
+from offbeat.actors.store_actor import StoreActor
+from offbeat.experience.log import Commit
+from offbeat.orchestrator import loop
+from offbeat.orchestrator.controller import run_training
+from offbeat.orchestrator.recorder import read_lines
+from offbeat.orchestrator.run import Run
+from offbeat.orchestrator.terminal import Terminal
 
 PARTS = ("runs", "crowd")
 

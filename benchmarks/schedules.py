@@ -25,8 +25,8 @@ import xxhash
 from benchmarks import long_tail_env
 from benchmarks.harness import BenchmarkError, Options, Sample, role_of, sample, train
 from benchmarks.long_tail_env import MOST_TOKENS, Draw
-from orchestrator.plan import WARM_UP
-from orchestrator.recorder import read_lines
+from offbeat.analysis.plan import WARM_UP
+from offbeat.orchestrator.recorder import read_lines
 
 STEP_SECONDS = 0.5
 GROUPS, GROUP_SIZE, PROMPT_TOKENS = 4, 8, 16
@@ -177,10 +177,11 @@ def _time_learner(folder: Path) -> float:
     """The real learner on one thread, given a step's groups one by one: gradient, update and delta."""
     import torch
 
-    from experience.records import Episode, Group, Outcome, Prompt, Segment
-    from learner.config import LearnerConfig, LossConfig, Settings
-    from learner.learner import Learner
-    from weight_sync.config import ModelConfig, WeightSyncConfig
+    from offbeat.experience.records import Episode, Group, Outcome, Prompt, Segment
+    from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+    from offbeat.learner.learner import Learner
+    from offbeat.models.config import ModelConfig
+    from offbeat.weight_sync.config import WeightSyncConfig
 
     def group(seed: int) -> Group:
         chance, episodes = np.random.default_rng(seed), []

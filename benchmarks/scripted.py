@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from experience.messages import Assignment, Orders, Progress, Report, Span
-from experience.records import NOT_SAMPLED, Outcome, Turn
-from orchestrator.preparation import Prepared, prepare
-from orchestrator.recipe import load_recipe
-from orchestrator.run_folder import RunFolder
+from offbeat.experience.messages import Assignment, Orders, Progress, Report, Span
+from offbeat.experience.records import NOT_SAMPLED, Outcome, Turn
+from offbeat.orchestrator.preparation import Prepared, prepare
+from offbeat.orchestrator.recipe import load_recipe
+from offbeat.orchestrator.run_folder import RunFolder
 
 GROUP = 8  # episodes
 _PROMPT = 64  # tokens

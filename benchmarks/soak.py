@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.soak_checks import ENDS_JOB, Footprints, Kill, check
-from orchestrator.recipe import load_recipe
+from offbeat.orchestrator.recipe import load_recipe
 from tests.faults.jobs import Job, running
 from tests.faults.tokens import read_kept
 from tests.runs import write_recipe

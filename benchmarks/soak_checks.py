@@ -10,9 +10,9 @@ from statistics import median
 
 import numpy as np
 
-from orchestrator.audit import audit
-from orchestrator.preparation import prepare
-from orchestrator.schema import Recipe
+from offbeat.analysis.audit import audit
+from offbeat.orchestrator.preparation import prepare
+from offbeat.orchestrator.schema import Recipe
 from tests.faults.jobs import Job
 from tests.faults.tokens import Kept
 from tests.runs import episodes, read_lines

@@ -20,16 +20,16 @@ from typing import Any
 import numpy as np
 import ray
 
-from actors.cluster import local_ray
-from actors.shell import collect_seldom
-from actors.specs import StoreSpec
-from actors.store_actor import StoreActor
 from benchmarks.harness import BenchmarkError, Options, Sample, Table, alternate, peer_python, spread
 from benchmarks.peers.transfer_queue_side import ANSWER
 from benchmarks.scripted import GROUP, Script, ScriptedWorker, drawn, new_run, progress, seated, token_sum
-from experience.journal import Journal
-from experience.log import Commit, Log
-from experience.schema import from_table
+from offbeat.actors.cluster import local_ray
+from offbeat.actors.shell import collect_seldom
+from offbeat.actors.specs import StoreSpec
+from offbeat.actors.store_actor import StoreActor
+from offbeat.experience.journal import Journal
+from offbeat.experience.log import Commit, Log
+from offbeat.experience.schema import from_table
 
 PEER = ["transferqueue==0.1.11", "ray[default]==2.61.0", "tensordict==0.15.3", "pyzmq==27.3.0", "msgspec==0.22.0"]
 LENGTH = 2048

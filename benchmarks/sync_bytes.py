@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.harness import Options, Sample, Table, sample, train
-from orchestrator.run_folder import RunFolder
-from weight_sync.chain import Chain
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.weight_sync.chain import Chain
 
 PARTS = ("1e-5", "1e-6")  # learning rates
 
@@ -54,12 +54,12 @@ def _sizes(folder: Path) -> Sample:
     """For each coding, the bytes of each sync."""
     import torch
 
-    from weight_sync.host_copy import HostCopy
-    from weight_sync.model import load_model, published_parameters
+    from offbeat.models.loading import load_model, published_parameters
+    from offbeat.weight_sync.host_copy import HostCopy
 
     run = RunFolder.open(folder)
     sync, chain = run.read_recipe().weight_sync, Chain(run.weights)
-    weights = HostCopy(published_parameters(load_model(run.source_model(None), sync, torch.bfloat16)), sync)
+    weights = HostCopy(published_parameters(load_model(run.source_model(None), sync.dtype, torch.bfloat16)), sync)
     now = [tensor.view(-1).view(torch.int16).numpy() for tensor in weights.tensors.values()]
     before = [patterns.copy() for patterns in now]
     sizes: Sample = {key: [] for key in (*_CODINGS, "changed")}

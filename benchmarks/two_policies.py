@@ -11,7 +11,7 @@ from typing import Any
 
 import offbeat
 from benchmarks.harness import BenchmarkError, Options, Sample, Table, sample, spread, train
-from orchestrator.run_folder import RunFolder
+from offbeat.orchestrator.run_folder import RunFolder
 
 RUNS = {
     "both": ("Both learn", []),

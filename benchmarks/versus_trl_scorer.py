@@ -14,15 +14,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from experience.messages import Sampling
+from offbeat.experience.messages import Sampling
+from offbeat.models.chat import Chat
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engine import Request
+from offbeat.rollout.engines import open_engine
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import Patch
 from recipes import arithmetic
-from rollout.chat import Chat
-from rollout.config import RolloutConfig
-from rollout.engine import Request
-from rollout.engines import open_engine
-from weight_sync.chain import Chain
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import Patch
 
 # Weights that get at most 6 of the first 32 right are not scored further. At a reward of 0.5, 3 in 10,000 do.
 SCREEN, HOPELESS = 32, 6
@@ -34,7 +35,7 @@ class Scorer:
         threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 8)
         self._wait = asyncio.Runner().run
         self._engine = self._wait(open_engine("embedded", source, WeightSyncConfig(dtype), config, threads, gpus=0))
-        self._chat, self._sampling, self._seed = Chat(source, config), Sampling(max_new_tokens=max_new_tokens), seed
+        self._chat, self._sampling, self._seed = Chat(source), Sampling(max_new_tokens=max_new_tokens), seed
 
     def score(self, weights: Path, version: int) -> float:
         """`weights` is a chain, asked for in rising versions, or a safetensors file, which is taken unrounded."""

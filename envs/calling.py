@@ -10,7 +10,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 
 
 @dataclass(frozen=True)

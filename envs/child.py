@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 
 BEAT = 0.25  # seconds between signs of life, while a coroutine runs
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 
 
 @dataclass

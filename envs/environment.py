@@ -15,11 +15,12 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from envs.calling import Wants, invoke, plain
-from envs.config import EnvConfig
-from envs.protocol import Cue, Feedback, Message, Reply, Row, TaskError
-from envs.rewards.base import finite
-from envs.usercode import UserCode, names_code
+from offbeat.envs.calling import Wants, invoke, plain
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Cue, Feedback, Row, TaskError
+from offbeat.envs.rewards.base import finite
+from offbeat.envs.usercode import UserCode, names_code
+from offbeat.models.messages import Message, Reply
 
 RESET = ("seed", "prompt", "answer", "row")
 STEP = ("completion", "final", "reasoning", "finish_reason", "role")

@@ -19,12 +19,12 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from envs.child import BEAT, receive, send, tick
+from offbeat.envs.child import BEAT, receive, send, tick
 
 LOAD_TIMEOUT = 300.0  # a user's file may load a model as it is imported
 STALLED = 4 * BEAT  # a shared process that is silent for so long gets no new work
 CROWDED = 128  # calls and sessions in a shared process, before another is started
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from envs.child import main; main(*map(int, sys.argv[1:3]))"
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from offbeat.envs.child import main; main(*map(int, sys.argv[1:3]))"
 
 
 class Job(Protocol):

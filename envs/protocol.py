@@ -10,11 +10,12 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-Message = dict[str, Any]  # role and content, and whatever else the chat template reads
+from offbeat.errors import OffbeatError
+from offbeat.models.messages import Message, Reply
 
 
-class TaskError(Exception):
-    """The user's data, reward or environment cannot be used. The message names cause, place and remedy."""
+class TaskError(OffbeatError):
+    """The user's data, reward or environment cannot be used."""
 
 
 class SessionLost(Exception):
@@ -33,19 +34,6 @@ class Row:
     @classmethod
     def from_json(cls, text: str) -> Row:
         return cls(*json.loads(text))
-
-
-@dataclass(frozen=True)
-class Reply:
-    """One turn of the policy, decoded."""
-
-    text: str  # without the stop token; thinking and tool-call markers are kept
-    reasoning: str
-    final: str  # the text after the thinking; empty if that never closed
-    finish_reason: str
-    role: str = ""  # who spoke
-    prompt_tokens: int = 0
-    tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envs.calling import one_line
-from envs.protocol import TaskError
+from offbeat.envs.calling import one_line
+from offbeat.envs.protocol import TaskError
 
 OUTPUT_LIMIT = 1 << 20  # bytes
 SCRATCH_LIMIT = 64 << 20  # bytes

@@ -10,18 +10,18 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from envs.agents.programs import Program, read_program
-from envs.calling import plain
-from envs.config import EnvConfig
-from envs.environment import Environment
-from envs.protocol import TaskError
-from envs.rewards.base import UnusableRow
-from envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
-from envs.rewards.user import UserReward
-from envs.tools import Tool
+from offbeat.envs.agents.programs import Program, read_program
+from offbeat.envs.calling import plain
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.environment import Environment
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.rewards.base import UnusableRow
+from offbeat.envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
+from offbeat.envs.rewards.user import UserReward
+from offbeat.envs.tools import Tool
 
 if TYPE_CHECKING:
-    from envs.data import Dataset
+    from offbeat.envs.data import Dataset
 
 __all__ = ["Task", "absolute_env", "absolute_reward"]
 
@@ -51,7 +51,7 @@ class Task:
         Without `needs_reward`, as in distillation, a source that nothing scores is allowed, and scores 0.
         """
         if answered is None:
-            from envs.data.shape import ANSWER_KEYS, plain_name  # loads pyarrow, which no worker needs
+            from offbeat.envs.data.shape import ANSWER_KEYS, plain_name  # loads pyarrow, which no worker needs
 
             usual = {key.partition(".")[0] for key in ANSWER_KEYS} | {"messages", "conversation"}
             answered = [source for source, names in columns.items() if usual & set(map(plain_name, names))]

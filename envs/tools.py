@@ -15,13 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from envs.calling import Wants, invoke, suggest
-from envs.config import EnvConfig
-from envs.pool import Failed, Fault, Pool
-from envs.protocol import Message, TaskError
-from envs.sandbox import Sandbox
-from envs.tool_calls import Call, parse_calls
-from envs.usercode import UserCode, names_code
+from offbeat.envs.calling import Wants, invoke, suggest
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Failed, Fault, Pool
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.sandbox import Sandbox
+from offbeat.envs.usercode import UserCode, names_code
+from offbeat.models.messages import Message
+from offbeat.models.tool_calls import Call, parse_calls
 
 MOST_CALLS = 16  # in one turn
 LONGEST_RESULT = 100_000  # characters; the rollout's token limits cut far sooner

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 
 
 def names_code(spec: str) -> bool:

@@ -16,18 +16,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from envs.calling import one_line
-from envs.environment import as_messages
-from envs.pool import Failed, Fault, Lost, Pool, Process
-from envs.protocol import Attempt, Feedback, Opening, Reply, Row, Score, SessionLost, TaskError
-from envs.rewards.base import UnusableRow, Values
-from envs.rewards.spec import Term
-from envs.task import Task
-from envs.thinking import split_thinking
-from envs.tools import Toolbox
+from offbeat.envs.calling import one_line
+from offbeat.envs.environment import as_messages
+from offbeat.envs.pool import Failed, Fault, Lost, Pool, Process
+from offbeat.envs.protocol import Attempt, Feedback, Opening, Row, Score, SessionLost, TaskError
+from offbeat.envs.rewards.base import UnusableRow, Values
+from offbeat.envs.rewards.spec import Term
+from offbeat.envs.task import Task
+from offbeat.envs.tools import Toolbox
+from offbeat.models.messages import Reply
+from offbeat.models.thinking import split_thinking
 
 if TYPE_CHECKING:
-    from envs.agents.session import Agents, AgentSession
+    from offbeat.envs.agents.session import Agents, AgentSession
 
 # Seconds, on top of env.timeout, after which an unused session is freed. That limit leaves out the time spent sampling,
 # so by itself it says nothing about how long a live episode may stay away.
@@ -57,7 +58,7 @@ class EnvWorker:
         self._closing: set[asyncio.Task[None]] = set()
         self._agents: Agents | None = None
         if task.agent:
-            from envs.agents import session  # loads the web framework
+            from offbeat.envs.agents import session  # loads the web framework
 
             self._agents = session.Agents(task.agent, task.env, task.roles, self.hosts)
 

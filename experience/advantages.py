@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from experience.config import GroupConfig, StoreError
-from experience.records import NOT_SAMPLED, DropReason, Episode, Group, Turn
+from offbeat.experience.config import GroupConfig, StoreError
+from offbeat.experience.records import NOT_SAMPLED, DropReason, Episode, Group, Turn
 
 Floats = NDArray[np.float64]
 Advantage = Callable[[Floats], Floats]  # from the rewards of a group's scored episodes, one number for each

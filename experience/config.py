@@ -6,11 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from offbeat.errors import OffbeatError
+
 ADVANTAGES = ("normalised", "centred", "leave_one_out", "per_turn")
 
 
-class StoreError(Exception):
-    """The store cannot go on, or its files cannot be used. The message names cause, place and remedy."""
+class StoreError(OffbeatError):
+    """The store cannot go on, or its files cannot be used."""
 
 
 @dataclass

@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from experience.files import write_once
-from experience.messages import Progress, Sampling, Span
-from experience.records import DropReason, Outcome, Prompt, Turn
-from experience.schema import list_column, list_values
+from offbeat.experience.messages import Progress, Sampling, Span
+from offbeat.experience.records import DropReason, Outcome, Prompt, Turn
+from offbeat.experience.schema import list_column, list_values
+from offbeat.storage.files import write_once
 
 _ARRAYS = {"tokens": pa.int32(), "logprobs": pa.float32(), "versions": pa.int32()}
 _FILES_PER_SNAPSHOT = 64  # bounds the files that a resume reads, and spreads the cost of restating everything

@@ -15,10 +15,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from experience.config import StoreError
-from experience.files import write_once
-from experience.records import Group
-from experience.schema import from_table, to_table
+from offbeat.experience.config import StoreError
+from offbeat.experience.records import Group
+from offbeat.experience.schema import from_table, to_table
+from offbeat.storage.files import write_once
 
 _KEY = b"offbeat.commit"
 

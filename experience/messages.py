@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from experience.records import Outcome, Prompt
+from offbeat.experience.records import Outcome, Prompt
 
 _ARRAYS = ("tokens", "logprobs", "versions")
 

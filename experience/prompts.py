@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from experience.records import Prompt
+from offbeat.experience.records import Prompt
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 NOT_SAMPLED = -1  # the version of a prompt or environment token
-POLICY = "default"  # the name of a recipe's only policy
 FOREIGN = "foreign"  # stands for the policy's name where another model sampled
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from experience.records import FOREIGN, POLICY, DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
+from offbeat.experience.records import FOREIGN, DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
+from offbeat.storage.paths import POLICY
 
 _PER_TOKEN = {
     "tokens": pa.int32(),
@@ -106,7 +107,7 @@ def from_table(table: pa.Table) -> list[Group]:
     return list(groups.values())
 
 
-class Parcel:
+class SerializedTable:
     """A table on its way to another process, where it arrives as the table. Ray's own way goes column by column."""
 
     def __init__(self, table: pa.Table) -> None:

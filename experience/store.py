@@ -13,19 +13,19 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from experience.config import StoreError
-from experience.crew import Crew, Worker
-from experience.flight import Flight
-from experience.journal import Admitted, Dropped, Event
-from experience.lane import Lane
-from experience.messages import Orders, Progress, Report, Sampling
-from experience.records import DropReason, Group, Prompt
+from offbeat.experience.balancer import LoadBalancer, Worker
+from offbeat.experience.config import StoreError
+from offbeat.experience.journal import Admitted, Dropped, Event
+from offbeat.experience.messages import Orders, Progress, Report, Sampling
+from offbeat.experience.pending import PendingGroup
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.records import DropReason, Group, Prompt
 
 
 class Store:
     def __init__(
         self,
-        lanes: Sequence[Lane],
+        lanes: Sequence[PolicyQueue],
         prompts: Iterable[Prompt],
         sampling: Sampling,
         *,
@@ -34,7 +34,7 @@ class Store:
         journal: Iterable[Event] = (),
     ) -> None:
         self.lanes, self.sampling = lanes, sampling
-        self.crew = Crew()
+        self.balancer = LoadBalancer()
         self.admitting = False
         self.held_bytes = 0
         self.sampled_tokens = 0
@@ -42,7 +42,7 @@ class Store:
         self._max_bytes, self._pacing = max_bytes, pacing
         self._lane_of = {role: index for index, lane in enumerate(lanes) for role in lane.roles}
         self._announced = [lane.head for lane in lanes]
-        self._flights: dict[int, Flight] = {}
+        self._flights: dict[int, PendingGroup] = {}
         self._unassigned: list[tuple[int, int]] = []  # a heap of (deadline, group id)
         self._changes: list[Event] = []
         self._evaluations: dict[str, list[int]] = {}
@@ -59,19 +59,19 @@ class Store:
     # Rollout workers
 
     def join(self, name: str, capacity: int, foreign: bool = False) -> None:
-        self.crew.workers[name] = Worker(name, capacity, foreign)
+        self.balancer.workers[name] = Worker(name, capacity, foreign)
 
     def leave(self, name: str) -> None:
         """Its episodes go on elsewhere, from their last reported token. Whatever it says later is ignored."""
-        if (worker := self.crew.workers.pop(name, None)) is not None:
-            self.crew.note(worker)
-            self.crew.hold(worker, -worker.held)
+        if (worker := self.balancer.workers.pop(name, None)) is not None:
+            self.balancer.note(worker)
+            self.balancer.hold(worker, -worker.held)
             for flight in worker.flights.values():
                 self._queue(flight)
         self.dispatch()
 
     def report(self, name: str, report: Report) -> None:
-        if (worker := self.crew.workers.get(name)) is None:
+        if (worker := self.balancer.workers.get(name)) is None:
             return
         updated = report.versions != worker.versions
         worker.versions, worker.waiting = report.versions, report.waiting
@@ -85,30 +85,30 @@ class Store:
             if progress.group_id >= 0:
                 self._changes.append(progress)
             if not flight.unfinished:
-                self.crew.release(flight)
+                self.balancer.release(flight)
                 self._settle(flight)
         for group_id in worker.flights.keys() & report.returned:
             self._queue(worker.flights[group_id])
-        self.crew.note(worker)
+        self.balancer.note(worker)
         held = worker.held if updated else 0
-        self.crew.hold(worker, -held)
+        self.balancer.hold(worker, -held)
         self.dispatch([worker] * held)
         if not self._unassigned:
-            self.crew.relieve(worker, self.heads)
+            self.balancer.relieve(worker, self.heads)
 
     def news(self) -> set[str]:
         """The workers that were given orders since the last call. A new version is for all, and is not among them."""
-        told, self.crew.told = self.crew.told, set()
+        told, self.balancer.told = self.balancer.told, set()
         return told
 
     def has_orders(self, name: str) -> bool:
-        worker = self.crew.workers.get(name)
+        worker = self.balancer.workers.get(name)
         return worker is not None and bool(
             worker.assignments or worker.cancelled or worker.recalled or worker.heads != self.heads
         )
 
     def orders(self, name: str) -> Orders:
-        if (worker := self.crew.workers.get(name)) is None:
+        if (worker := self.balancer.workers.get(name)) is None:
             return Orders(self.heads)
         assignments = [each for each in worker.assignments if each.group_id not in worker.cancelled]
         orders = Orders(self.heads, assignments, worker.cancelled, worker.recalled)
@@ -179,7 +179,9 @@ class Store:
         self._evaluations[name] = []
         for prompt_id in prompt_ids:
             prompt = Prompt(name, 0, int(prompt_id))
-            flight = Flight(Admitted(next(self._evaluation_ids), prompt, self.heads, samples, sampling), deadline=-1)
+            flight = PendingGroup(
+                Admitted(next(self._evaluation_ids), prompt, self.heads, samples, sampling), deadline=-1
+            )
             self._flights[flight.group_id] = flight
             self._evaluations[name].append(flight.group_id)
             self._queue(flight)
@@ -201,9 +203,9 @@ class Store:
         while self._unassigned:
             flight = self._flights.get(self._unassigned[0][1])
             if flight is not None and (flight.live_lanes or flight.group_id < 0):
-                if (worker := self.crew.lightest(flight)) is None:
+                if (worker := self.balancer.lightest(flight)) is None:
                     return
-                self.crew.assign(flight, worker)
+                self.balancer.assign(flight, worker)
             heapq.heappop(self._unassigned)
         if not self.admitting or self.failure or not (takers := self._takers()):
             return
@@ -212,14 +214,16 @@ class Store:
         wanted = max(lane.pacer.window - lane.ledger.outstanding for lane in lanes)
         size = lanes[0].config.size_at(lanes[0].ledger.step)
         due = due[: max(min(room, wanted), 0)]
-        for worker in itertools.chain(due, self.crew.shares(min(room, wanted) - len(due) - self.crew.held, size)):
+        for worker in itertools.chain(
+            due, self.balancer.shares(min(room, wanted) - len(due) - self.balancer.held, size)
+        ):
             full = self.held_bytes > self._max_bytes
             if full and all(lane.ledger.outstanding >= lane.ledger.free for lane in lanes):
                 return
             if self._takers() != takers:
                 return self.dispatch()
             if not self._admit(worker, takers, size) and not worker.foreign and worker.versions != self.heads:
-                self.crew.hold(worker, 1)  # so that no later report has to deal all the shares again
+                self.balancer.hold(worker, 1)  # so that no later report has to deal all the shares again
 
     def _takers(self) -> list[int]:
         """The lanes that the next prompt is for: after a resume, a log may have it already."""
@@ -238,32 +242,32 @@ class Store:
         if versions != self.heads and all(self.lanes[index].pacer.narrowed for index in takers):
             return False  # there is time to wait for its update, which spares a lag and a second prefill
         floors = tuple(version if index in takers else None for index, version in enumerate(versions))
-        flight = Flight(Admitted(*self._next, floors, size, self.sampling, worker.foreign))
+        flight = PendingGroup(Admitted(*self._next, floors, size, self.sampling, worker.foreign))
         self._next = next(self._prompts, None)
         self._flights[flight.group_id], flight.lanes = flight, set(takers)
         self._reserve(flight)
         self._changes.append(flight.admission)
-        self.crew.assign(flight, worker)
+        self.balancer.assign(flight, worker)
         return True
 
-    def _reserve(self, flight: Flight) -> None:
+    def _reserve(self, flight: PendingGroup) -> None:
         floors = flight.admission.floors
         deadlines = [self.lanes[index].ledger.admit(flight.group_id, floors[index] or 0) for index in flight.live_lanes]
         flight.deadline = sum(deadlines)  # lanes count their own steps, and the sum keeps the order of each
 
-    def _queue(self, flight: Flight) -> None:
-        self.crew.release(flight)
+    def _queue(self, flight: PendingGroup) -> None:
+        self.balancer.release(flight)
         flight.note_versions(self._lane_of)
         heapq.heappush(self._unassigned, (flight.deadline, flight.group_id))
 
     # How a group ends
 
-    def _absorb(self, flight: Flight, progress: Progress) -> None:
+    def _absorb(self, flight: PendingGroup, progress: Progress) -> None:
         self.held_bytes -= flight.bytes
         flight.absorb(progress)
         self.held_bytes += flight.bytes
 
-    def _settle(self, flight: Flight) -> None:
+    def _settle(self, flight: PendingGroup) -> None:
         for index in flight.live_lanes:
             lane = self.lanes[index]
             group = flight.part(index, lane.roles)
@@ -278,30 +282,30 @@ class Store:
         if flight.lanes:
             self._lighten(flight)
 
-    def _lighten(self, flight: Flight) -> None:
+    def _lighten(self, flight: PendingGroup) -> None:
         """A policy that seldom speaks seldom commits, and must not keep the others' tokens meanwhile."""
         if all(flight.dropped.get(lane) is DropReason.UNUSED for lane in flight.lanes):
             self.held_bytes -= flight.bytes
             flight.forget_tokens()
 
-    def _abandon(self, flight: Flight) -> None:
-        if worker := self.crew.release(flight):
+    def _abandon(self, flight: PendingGroup) -> None:
+        if worker := self.balancer.release(flight):
             worker.cancelled.append(flight.group_id)
-            self.crew.told.add(worker.name)
+            self.balancer.told.add(worker.name)
         for index in flight.live_lanes:
             self._drop(flight, index, flight.part(index, self.lanes[index].roles), DropReason.DEADLINE)
 
-    def _drop(self, flight: Flight, index: int, group: Group, reason: DropReason) -> None:
+    def _drop(self, flight: PendingGroup, index: int, group: Group, reason: DropReason) -> None:
         flight.dropped[index] = reason
         self.lanes[index].ledger.drop(flight.group_id, reason)
         self.lanes[index].set_aside(group, reason)
         self._changes.append(Dropped(flight.group_id, reason, index))
 
     def _restore(self, events: Iterable[Event]) -> None:
-        flights: dict[int, Flight] = {}
+        flights: dict[int, PendingGroup] = {}
         for event in events:
             if isinstance(event, Admitted):
-                flights[event.group_id] = Flight(event)
+                flights[event.group_id] = PendingGroup(event)
             elif isinstance(event, Dropped):
                 flights[event.group_id].dropped[event.lane] = event.reason
             else:

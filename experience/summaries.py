@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 
 import numpy as np
 
-from experience.records import Episode, Group
+from offbeat.experience.records import Episode, Group
 
 _PASS = 1 - 1e-9  # weights of 0.7, 0.2 and 0.1 add up to just under 1
 _NOT_ENDED = ("unfinished", "unused")

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from learner.flex import Flex
-from learner.packing import Indices, Tree
-from learner.prefixes import PrefixCache
+from offbeat.learner.flex import Flex
+from offbeat.learner.packing import Indices, Tree
+from offbeat.learner.prefixes import PrefixCache
 
 PATHS = ("flex", "blocked", "dense")  # the fastest on a GPU first
 TREE = "prefix_tree"  # the name under which transformers finds `_attend`

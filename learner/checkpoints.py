@@ -12,8 +12,8 @@ from pathlib import Path
 
 import xxhash
 
-from learner.config import LearnerError
-from weight_sync.chain import sync_path
+from offbeat.learner.config import LearnerError
+from offbeat.storage.files import publish_folder
 
 MANIFEST = "manifest.json"
 _PUBLISHED = re.compile(r"version-(\d+)")
@@ -54,12 +54,9 @@ class Checkpoints:
             raise LearnerError(f"{staged} is empty. Put run.dir on a disk that every learner rank shares.")
         files = {str(path.relative_to(staged)): {"bytes": path.stat().st_size, "xxh3": _digest(path)} for path in paths}
         (staged / MANIFEST).write_text(json.dumps({"version": version, "files": files}, indent=1))
-        for path in (*paths, staged / MANIFEST, staged):
-            sync_path(path)
         if self.path(version).exists():
             self._remove(version)
-        staged.rename(self.path(version))
-        sync_path(self.folder)
+        publish_folder(staged, self.path(version))
         self._damaged.discard(version)
 
     def damage(self, version: int, *, checksums: bool = True) -> str | None:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from offbeat.errors import OffbeatError
+
 Correction = Literal["none", "tis", "tis_sequence", "icepop", "geometric", "cross_stage", "ftis"]
 Normaliser = Literal["token", "sequence", "constant"]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -23,8 +25,8 @@ BANDS = {
 }
 
 
-class LearnerError(Exception):
-    """The learner cannot go on. The message names cause, place and remedy."""
+class LearnerError(OffbeatError):
+    """The learner cannot go on."""
 
 
 def _number(value: Any, low: float = 0.0, high: float = math.inf) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from transformers.integrations.flex_attention import flex_attention_forward
 
-from learner.packing import Indices
+from offbeat.learner.packing import Indices
 
 BLOCK = 128
 # Whole blocks, and at least two, so that all passes share a few compiled kernels.

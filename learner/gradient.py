@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from experience.records import Group, Segment
-from learner.config import LearnerError, Settings
-from learner.metrics import Tally
-from learner.objectives import LOG_RATIO_LIMIT, Loss, log_ratio
-from learner.packing import FILLER, Limits, Row, Tree
-from learner.policy import Policy
-from learner.prefixes import PrefixCache, Stage, stages
+from offbeat.experience.records import Group, Segment
+from offbeat.learner.config import LearnerError, Settings
+from offbeat.learner.metrics import Tally
+from offbeat.learner.objectives import LOG_RATIO_LIMIT, Loss, log_ratio
+from offbeat.learner.packing import FILLER, Limits, Row, Tree
+from offbeat.learner.policy import Policy
+from offbeat.learner.prefixes import PrefixCache, Stage, stages
 
 
 @dataclass(eq=False)

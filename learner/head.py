@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from learner.products import add_product, linear
+from offbeat.learner.products import add_product, linear
 
 CHUNK = {"cpu": 1 << 25, "cuda": 1 << 27}  # logits held at once, 4 bytes each
 _CPU_CACHE = 1 << 18  # logits whose softmax temporaries stay in a core's cache

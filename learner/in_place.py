@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from learner.products import add_product, linear
+from offbeat.learner.products import add_product, linear
 
 
 def accumulate_in_place(model: nn.Module) -> None:

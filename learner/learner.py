@@ -18,20 +18,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from experience.records import Group
-from learner.config import LearnerError, Settings
-from learner.gradient import Batch, Gradient, Sample
-from learner.heap import keep_freed_memory
-from learner.in_place import accumulate_in_place
-from learner.objectives import Loss, Objective
-from learner.optimizer import Optimizer, assign, hidden_matrices
-from learner.policy import Policy
-from learner.ranks import Ranks, Rendezvous
-from learner.state import StateFiles
-from learner.swap import Swap
-from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
-from weight_sync.host_copy import HostCopy
-from weight_sync.model import load_model, published_parameters
+from offbeat.experience.records import Group
+from offbeat.learner.config import LearnerError, Settings
+from offbeat.learner.gradient import Batch, Gradient, Sample
+from offbeat.learner.heap import keep_freed_memory
+from offbeat.learner.in_place import accumulate_in_place
+from offbeat.learner.objectives import Loss, Objective
+from offbeat.learner.optimizer import Optimizer, assign, hidden_matrices
+from offbeat.learner.policy import Policy
+from offbeat.learner.ranks import Ranks, Rendezvous
+from offbeat.learner.state import StateFiles
+from offbeat.learner.swap import Swap
+from offbeat.models.config import LoraConfig, ModelConfig, ModelError
+from offbeat.models.loading import load_model, published_parameters
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy
 
 COMPUTE = {"cpu": torch.float32, "cuda": torch.bfloat16}
 
@@ -208,7 +209,7 @@ class Learner:
 
     def _load(self) -> nn.Module:
         """Version 0 on the host, in a type that holds it exactly."""
-        return load_model(self._model, self._sync, torch.promote_types(self._compute, self._published))
+        return load_model(self._model, self._sync.dtype, torch.promote_types(self._compute, self._published))
 
     def _load_reference(self) -> Policy:
         reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
@@ -218,11 +219,11 @@ class Learner:
 
     def _load_teacher(self, teacher: ModelConfig) -> Policy:
         """It is never published, so it is rounded only as far as this device computes."""
-        rounding = WeightSyncConfig("float32" if self._compute == torch.float32 else "bfloat16")
+        rounding = "float32" if self._compute == torch.float32 else "bfloat16"
         try:
             module = load_model(replace(teacher, lora=LoraConfig()), rounding, self._compute)
-        except WeightsError as error:
-            raise WeightsError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
+        except ModelError as error:
+            raise ModelError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
         policy = Policy(module.requires_grad_(False), self.ranks, self._compute)
         policy.probe()
         self._speed_up(module)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from learner.objectives import Terms
-from learner.ranks import Ranks
+from offbeat.learner.objectives import Terms
+from offbeat.learner.ranks import Ranks
 
 _MEANS = ("entropy", "ratio/mean_abs_log", "masked_ratio", "clip_ratio", "kl", "rho", "rho_squared", "teacher/kl")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from learner.config import LearnerError, LossConfig
+from offbeat.learner.config import LearnerError, LossConfig
 
 Objective = Callable[..., Tensor]
 OBJECTIVE_ARGUMENTS = ("logprobs", "old_logprobs", "sampler_logprobs", "ratio", "advantages")

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from learner.config import ADAMW_OPTIONS, LearnerConfig, LearnerError
-from learner.offsets import add_offsets
-from learner.ranks import Ranks, local
-from weight_sync.host_copy import HostCopy
+from offbeat.learner.config import ADAMW_OPTIONS, LearnerConfig, LearnerError
+from offbeat.learner.offsets import add_offsets
+from offbeat.learner.ranks import Ranks, local
+from offbeat.weight_sync.host_copy import HostCopy
 
 _ADAM_SLOTS, _MUON_SLOTS = ("exp_avg", "exp_avg_sq"), ("momentum",)
 _CPU_CACHE = 1 << 18  # elements rounded at a time, so that the temporary stays in a core's cache

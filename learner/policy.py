@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from learner import attention
-from learner.head import ChunkedHead, Squash
-from learner.packing import Tree
-from learner.prefixes import PrefixCache
-from learner.probe import Probe
-from learner.ranks import Ranks
+from offbeat.learner import attention
+from offbeat.learner.head import ChunkedHead, Squash
+from offbeat.learner.packing import Tree
+from offbeat.learner.prefixes import PrefixCache
+from offbeat.learner.probe import Probe
+from offbeat.learner.ranks import Ranks
 
 
 class Policy(nn.Module):

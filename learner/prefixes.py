@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from learner.packing import Limits, Row, plan, shared_with_previous
+from offbeat.learner.packing import Limits, Row, plan, shared_with_previous
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from learner import attention
-from learner.head import Squash
-from learner.packing import Row, Tree
-from learner.prefixes import PrefixCache
+from offbeat.learner import attention
+from offbeat.learner.head import Squash
+from offbeat.learner.packing import Row, Tree
+from offbeat.learner.prefixes import PrefixCache
 
 if TYPE_CHECKING:
-    from learner.policy import Policy
+    from offbeat.learner.policy import Policy
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from learner.config import LearnerError
+from offbeat.learner.config import LearnerError
 
 # Rank 0's host:port. Rank 0 may give the bound socket instead: a port that was only seen to be free can be taken.
 Rendezvous = str | socket.socket | None

@@ -15,8 +15,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from learner.config import LearnerError
-from learner.optimizer import Optimizer
+from offbeat.learner.config import LearnerError
+from offbeat.learner.optimizer import Optimizer
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 

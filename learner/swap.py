@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, UntypedStorage
 
-from learner.ranks import local
+from offbeat.learner.ranks import local
 
 SWAPPED = {"cuda"}  # kinds of device whose memory is not the host's already
 

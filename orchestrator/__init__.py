@@ -1,1 +1,1 @@
-"""The command line, the recipe, the controller loop and everything that reads a run folder."""
+"""From a recipe to a run: the schema, the checks, the controller, the loop and the training step."""

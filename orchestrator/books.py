@@ -6,15 +6,15 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from actors.gauges import Gauges
-from actors.handles import StoreHandle
-from actors.store_actor import Summary
-from actors.supervisor import Supervisor
-from experience.records import POLICY
-from orchestrator.recorder import Recorder
-from orchestrator.schema import EvalSection
-from orchestrator.terminal import Terminal
-from orchestrator.trackers import Trackers
+from offbeat.actors.gauges import Gauges
+from offbeat.actors.handles import StoreHandle
+from offbeat.actors.store_actor import Summary
+from offbeat.actors.supervisor import Supervisor
+from offbeat.orchestrator.recorder import Recorder
+from offbeat.orchestrator.schema import EvalSection
+from offbeat.orchestrator.terminal import Terminal
+from offbeat.orchestrator.trackers import Trackers
+from offbeat.storage.paths import POLICY
 
 _MISMATCH = 0.1  # nats a token between sampler and learner on the same weights; bf16 alone stays far below
 

@@ -9,19 +9,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from experience.log import Log, read_table
-from experience.records import POLICY
-from orchestrator.errors import OffbeatError, plain_errors
-from orchestrator.fork import check_forked, find_origin, fork
-from orchestrator.preparation import Prepared, prepare
-from orchestrator.recipe import RecipeLike, load_recipe
-from orchestrator.run_folder import RunFolder
-from orchestrator.schema import Recipe
-from orchestrator.terminal import Terminal
-from weight_sync.chain import Chain
+from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.experience.log import Log, read_table
+from offbeat.orchestrator.fork import check_forked, find_origin, fork
+from offbeat.orchestrator.preparation import Prepared, prepare
+from offbeat.orchestrator.recipe import RecipeLike, load_recipe
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.orchestrator.schema import Recipe
+from offbeat.orchestrator.terminal import Terminal
+from offbeat.storage.paths import POLICY
+from offbeat.weight_sync.chain import Chain
 
 if TYPE_CHECKING:
-    from orchestrator.controller import Loop
+    from offbeat.orchestrator.controller import Loop
 
 _SAMPLES = 3  # replies shown at the end
 _SAMPLE_WIDTH = 110
@@ -38,7 +38,7 @@ class Result:
     model_dirs: dict[str, Path] = field(default_factory=dict)  # by trained policy
 
 
-@plain_errors()
+@explain_os_errors()
 def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | None = None) -> Result:
     """Train, or resume. `recipe` is a YAML file, a built-in name or a mapping; `overrides` are `key=value` strings."""
     terminal = Terminal()
@@ -47,7 +47,7 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | Non
         limits = "data.epochs (and run.steps, if it is set)" if prepared.order.epochs else "run.steps"
         terminal.say(f"This run is finished: {version} steps. Nothing was changed. To train on, raise {limits}.")
     else:
-        from orchestrator.controller import run_training
+        from offbeat.orchestrator.controller import run_training
 
         if origin:
             fork(*origin, folder, prepared)
@@ -62,7 +62,7 @@ def train(recipe: RecipeLike, overrides: Sequence[str] = (), *, loop: Loop | Non
     return result
 
 
-@plain_errors()
+@explain_os_errors()
 def check(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Prepared:
     """Raises what `train` would raise before it starts Ray. Writes nothing."""
     terminal = Terminal(stderr=True)
@@ -73,15 +73,15 @@ def check(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Prepared:
     return prepared
 
 
-@plain_errors()
+@explain_os_errors()
 def evaluate(recipe: RecipeLike, overrides: Sequence[str] = ()) -> dict[str, dict[str, float]]:
     """Sample and score the recipe's `eval` sets with its model. Trains nothing, and writes nothing."""
     loaded, terminal = load_recipe(recipe, overrides), Terminal(stderr=True)
     if not loaded.eval.sets:
         raise OffbeatError("eval.sets is empty, so there is nothing to evaluate. Add one: eval.sets.test=test.jsonl.")
     prepared = prepare(loaded, terminal.say)
-    from orchestrator.books import describe_evaluation
-    from orchestrator.controller import run_evaluation
+    from offbeat.orchestrator.books import describe_evaluation
+    from offbeat.orchestrator.controller import run_evaluation
 
     summaries = run_evaluation(prepared, terminal)
     for name, summary in summaries.items():
@@ -90,7 +90,7 @@ def evaluate(recipe: RecipeLike, overrides: Sequence[str] = ()) -> dict[str, dic
     return {name: summary.metrics for name, summary in summaries.items()}
 
 
-@plain_errors()
+@explain_os_errors()
 def export(
     run: str | os.PathLike[str],
     out: str | os.PathLike[str],
@@ -114,7 +114,7 @@ def export(
     version = chain.head if version is None else version
     chain.route(0, version)
     source = folder.source_model(model)
-    from weight_sync.export import export as write
+    from offbeat.weight_sync.export import export as write
 
     write(source, folder.read_recipe().weight_sync, chain, version, Path(out).expanduser(), merge)
     return version

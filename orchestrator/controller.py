@@ -9,26 +9,26 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from actors.cluster import connect
-from actors.handles import EnvPool, OutOfPrompts, RolloutPool, StoreHandle
-from actors.layout import Roles
-from actors.learner_group import LearnerGroup, Room
-from actors.store_actor import Opened, Summary
-from actors.supervisor import Supervisor, nodes
-from actors.waiting import all_of, first
-from experience.log import Log
-from orchestrator import loop as built_in
-from orchestrator.books import Books, Evaluations, Outlets
-from orchestrator.errors import OffbeatError
-from orchestrator.preparation import Prepared
-from orchestrator.recipe import to_tree
-from orchestrator.recorder import Recorder, read_lines
-from orchestrator.run import Run
-from orchestrator.run_folder import RunFolder
-from orchestrator.schema import Recipe
-from orchestrator.signals import StopSignals
-from orchestrator.terminal import Terminal, label
-from orchestrator.trackers import Trackers
+from offbeat.actors.cluster import connect
+from offbeat.actors.handles import EnvPool, OutOfPrompts, RolloutPool, StoreHandle
+from offbeat.actors.layout import Roles
+from offbeat.actors.learner_group import LearnerGroup, Room
+from offbeat.actors.store_actor import Opened, Summary
+from offbeat.actors.supervisor import Supervisor, nodes
+from offbeat.errors import OffbeatError
+from offbeat.experience.log import Log
+from offbeat.experience.waiting import all_of, first
+from offbeat.orchestrator import loop as built_in
+from offbeat.orchestrator.books import Books, Evaluations, Outlets
+from offbeat.orchestrator.preparation import Prepared
+from offbeat.orchestrator.recipe import to_tree
+from offbeat.orchestrator.recorder import Recorder, read_lines
+from offbeat.orchestrator.run import Run
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.orchestrator.schema import Recipe
+from offbeat.orchestrator.signals import StopSignals
+from offbeat.orchestrator.terminal import Terminal, label
+from offbeat.orchestrator.trackers import Trackers
 
 T = TypeVar("T")
 Loop = Callable[[Run], Awaitable[None]]

@@ -8,12 +8,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from experience.log import Log
-from learner.checkpoints import Checkpoints
-from orchestrator.errors import OffbeatError
-from orchestrator.preparation import Prepared
-from orchestrator.recorder import read_lines
-from orchestrator.run_folder import RunFolder
+from offbeat.errors import OffbeatError
+from offbeat.experience.log import Log
+from offbeat.learner.checkpoints import Checkpoints
+from offbeat.orchestrator.preparation import Prepared
+from offbeat.orchestrator.recorder import read_lines
+from offbeat.orchestrator.run_folder import RunFolder
 
 
 def find_origin(spec: str) -> tuple[RunFolder, int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from orchestrator.run import Run
+from offbeat.orchestrator.run import Run
 
 
 async def train(run: Run) -> None:

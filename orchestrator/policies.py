@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from actors.config import PLAIN_ERRORS, Placement
-from experience.records import FOREIGN, POLICY
-from orchestrator.errors import OffbeatError
-from orchestrator.recipe import check_keys, structure, to_tree
-from orchestrator.schema import PRESETS, AlgorithmSection, Recipe
+from offbeat.actors.config import Placement
+from offbeat.errors import OffbeatError
+from offbeat.experience.records import FOREIGN
+from offbeat.orchestrator.recipe import check_keys, structure, to_tree
+from offbeat.orchestrator.schema import PRESETS, AlgorithmSection, Recipe
+from offbeat.storage.paths import POLICY
 
 _SECTIONS = ("model", "teacher", "algorithm", "learner", "weight_sync", "rollout")
 _OF_AN_ENGINE = (
@@ -90,7 +91,7 @@ def _derive(recipe: Recipe, name: str, entry: Any) -> Cast:
     derived = structure(Recipe, tree, f"{place}.", "the recipe")
     try:
         derived.validate()
-    except (OffbeatError, *PLAIN_ERRORS) as error:
+    except OffbeatError as error:
         raise OffbeatError(f"{place}: {error}") from None
     return Cast(name, derived, tuple(own.roles or [name]), own.frozen)
 

@@ -12,37 +12,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.config import Placement
-from actors.layout import Roles
-from actors.specs import (
-    EngineSpec,
-    EvalSet,
-    LaneSpec,
-    LearnerSpec,
-    ModelSource,
-    RolloutSpec,
-    RunPaths,
-    StepSettings,
-    StoreSpec,
-)
-from envs.config import EnvConfig
-from envs.data import Dataset, load_source, load_sources
-from envs.task import Task
-from envs.usercode import UserCode, names_code
-from experience.advantages import checked
-from experience.config import GroupConfig, StoreConfig
-from experience.messages import Sampling
-from experience.prompts import PromptOrder, Source
-from experience.records import POLICY
-from learner.config import LearnerConfig, LossConfig, Settings
-from orchestrator.errors import OffbeatError
-from orchestrator.models import model_source, open_chat, shared_context
-from orchestrator.policies import Cast, cast
-from orchestrator.recipe import structure, to_tree
-from orchestrator.schema import EvalSampling, Recipe, part
-from rollout.chat import Chat
-from rollout.config import RolloutConfig, RolloutError
-from rollout.engines import choose_engine
+from offbeat.actors.config import Placement
+from offbeat.actors.layout import Roles
+from offbeat.actors.specs import EngineSpec, EvalSet, LaneSpec, LearnerSpec, RolloutSpec, StepSettings, StoreSpec
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.data import Dataset, load_source, load_sources
+from offbeat.envs.task import Task
+from offbeat.envs.usercode import UserCode, names_code
+from offbeat.errors import OffbeatError
+from offbeat.experience.advantages import checked
+from offbeat.experience.config import GroupConfig, StoreConfig
+from offbeat.experience.messages import Sampling
+from offbeat.experience.prompts import PromptOrder, Source
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.models.chat import Chat
+from offbeat.models.config import ModelError
+from offbeat.models.source import ModelSource, model_source
+from offbeat.orchestrator.policies import Cast, cast
+from offbeat.orchestrator.recipe import structure, to_tree
+from offbeat.orchestrator.schema import EvalSampling, Recipe, part
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engines import choose_engine
+from offbeat.storage.paths import POLICY, RunPaths
 
 Say = Callable[[str], None]
 
@@ -200,12 +191,14 @@ def _models(policy: Cast, known: dict[str, Any]) -> tuple[ModelSource, Chat, dic
     """The policy's model and chat, and the fields of `Prepared` on the models that share its token ids."""
     recipe, own = policy.recipe, known.get("policies", {}).get(policy.name, known)
     model = model_source(recipe.model, own.get("model"))
-    chat, others = open_chat(model, recipe.rollout), dict[str, Any]()
+    chat, others = Chat(model.local, recipe.rollout.token_limit), dict[str, Any]()
     for key, config in ("teacher", None if policy.frozen else recipe.teacher), ("foreign", recipe.foreign.model):
         if config:
             others[key] = model_source(config, own.get(key))
-            if (context := shared_context(key, others[key], chat, recipe.rollout)) < chat.context_limit:
-                chat.context_limit = others["context"] = context
+            other = Chat(others[key].local, recipe.rollout.token_limit)
+            chat.require_same_tokens(other, key, config.name)
+            if other.context_limit < chat.context_limit:
+                chat.context_limit = others["context"] = other.context_limit
     return model, chat, others
 
 
@@ -255,7 +248,7 @@ def _user_code(recipe: Recipe) -> tuple[UserCode | None, UserCode | None, UserCo
     if advantage:
         checked(advantage.load(), np.resize(np.array([0.0, 1.0]), recipe.algorithm.size_at(0)), str(advantage))
     if recipe.algorithm.custom_objective:
-        from learner.objectives import Loss
+        from offbeat.learner.objectives import Loss
 
         Loss(recipe.algorithm, objective.load() if objective else None)
     if recipe.run.loop and not (loop and inspect.iscoroutinefunction(loop.load("train"))):
@@ -305,10 +298,10 @@ def _usable(dataset: Dataset, chat: Chat, task: Task, recipe: Recipe, say: Say) 
 def _lengths(dataset: Dataset, chat: Chat, task: Task) -> list[int]:
     try:
         return chat.lengths((row.prompt for row in dataset), task.tools())
-    except RolloutError:
+    except ModelError:
         for index, row in enumerate(dataset):
             try:
                 chat.render(row.prompt, task.tools())
-            except RolloutError as error:
+            except ModelError as error:
                 raise OffbeatError(f"{dataset.place(index)}: {error}") from None
         raise

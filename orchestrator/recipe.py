@@ -19,11 +19,11 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
-from envs.data import absolute
-from envs.rewards.spec import absolute_code
-from envs.task import absolute_env, absolute_reward
-from orchestrator.errors import OffbeatError, plain_errors
-from orchestrator.schema import PRESETS, Recipe
+from offbeat.envs.data import absolute
+from offbeat.envs.rewards.spec import absolute_code
+from offbeat.envs.task import absolute_env, absolute_reward
+from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.orchestrator.schema import PRESETS, Recipe
 
 T = TypeVar("T")
 Tree = dict[str, Any]
@@ -37,7 +37,7 @@ _CONTAINERS: dict[Any, str] = {list: "a list, as in [a, b]", dict: "a mapping, a
 _OVERRIDES = "the command line"
 
 
-@plain_errors()
+@explain_os_errors()
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     if isinstance(recipe, Mapping):
         tree, place, base, name = _copied(recipe), "the recipe", Path.cwd(), "recipe"

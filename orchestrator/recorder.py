@@ -13,13 +13,12 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actors.specs import RunPaths
-from experience.records import POLICY
-from orchestrator.errors import OffbeatError
-from orchestrator.terminal import Terminal, label
+from offbeat.errors import OffbeatError
+from offbeat.orchestrator.terminal import Terminal, label
+from offbeat.storage.paths import POLICY, RunPaths
 
 if TYPE_CHECKING:
-    from actors.shell import Pulse
+    from offbeat.actors.shell import Pulse
 
 _BACKGROUND = "sync"  # happens beside generation, so it does not make a worker busy
 

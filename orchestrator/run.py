@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import Protocol
 
-from actors.handles import RolloutPool, StoreHandle
-from actors.learner_group import LearnerGroup
-from actors.specs import SeatedGroup
-from orchestrator.books import Books, Evaluations
-from orchestrator.errors import OffbeatError
+from offbeat.actors.handles import RolloutPool, StoreHandle
+from offbeat.actors.learner_group import LearnerGroup
+from offbeat.actors.specs import SeatedGroup
+from offbeat.errors import OffbeatError
+from offbeat.orchestrator.books import Books, Evaluations
 
 
 class StoreSide(Protocol):

@@ -23,18 +23,17 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from actors.specs import RunPaths
-from envs.rewards.user import UserReward
-from experience.files import write_once
-from experience.records import POLICY
-from orchestrator.errors import OffbeatError
-from orchestrator.recipe import load_recipe, to_yaml
-from orchestrator.schema import Recipe
-from weight_sync.config import ModelConfig, WeightsError
-from weight_sync.source import fingerprint, resolve
+from offbeat.envs.rewards.user import UserReward
+from offbeat.errors import OffbeatError
+from offbeat.models.config import ModelConfig, ModelError
+from offbeat.models.source import fingerprint, resolve
+from offbeat.orchestrator.recipe import load_recipe, to_yaml
+from offbeat.orchestrator.schema import Recipe
+from offbeat.storage.files import write_once
+from offbeat.storage.paths import POLICY, RunPaths
 
 if TYPE_CHECKING:
-    from orchestrator.preparation import Prepared
+    from offbeat.orchestrator.preparation import Prepared
 
 FORMAT_VERSION = 1
 _MARKER = "offbeat.json"  # in an exported `model/`: which version it is
@@ -92,7 +91,7 @@ class RunFolder(RunPaths):
         remedy = "Give the run's source model with --model."
         try:
             folder = resolve(config)
-        except WeightsError as error:
+        except ModelError as error:
             raise OffbeatError(f"{error} {remedy}") from None
         if fingerprint(folder) != known["fingerprint"]:
             raise OffbeatError(f"{config.name} is not the model that {self.root} started from. {remedy}")

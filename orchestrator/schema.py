@@ -7,13 +7,14 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from actors.config import ClusterConfig, Placement, Resources
-from envs.config import DataConfig, EnvConfig
-from experience.config import GroupConfig, StoreConfig
-from learner.config import LearnerConfig, LossConfig
-from orchestrator.errors import OffbeatError
-from rollout.config import RolloutConfig
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from offbeat.actors.config import ClusterConfig, Placement, Resources
+from offbeat.envs.config import DataConfig, EnvConfig
+from offbeat.errors import OffbeatError
+from offbeat.experience.config import GroupConfig, StoreConfig
+from offbeat.learner.config import LearnerConfig, LossConfig
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig
+from offbeat.weight_sync.config import WeightSyncConfig
 
 T = TypeVar("T")
 

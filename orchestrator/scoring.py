@@ -7,20 +7,20 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from envs.data import Dataset, load_sources
-from envs.data.readers import read_files
-from envs.data.shape import Shape, plain_name
-from envs.protocol import Row, Score
-from envs.worker import score_rows
-from orchestrator.errors import OffbeatError, plain_errors
-from orchestrator.preparation import build_task
-from orchestrator.recipe import RecipeLike, load_recipe
-from orchestrator.schema import Recipe, part
+from offbeat.envs.data import Dataset, load_sources
+from offbeat.envs.data.readers import read_files
+from offbeat.envs.data.shape import Shape, plain_name
+from offbeat.envs.protocol import Row, Score
+from offbeat.envs.worker import score_rows
+from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.orchestrator.preparation import build_task
+from offbeat.orchestrator.recipe import RecipeLike, load_recipe
+from offbeat.orchestrator.schema import Recipe, part
 
 
 def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
     """The recipe's reward on each row's `completion`. With a mixture, a `source` column chooses whose reward."""
-    with plain_errors():
+    with explain_os_errors():
         loaded = load_recipe(recipe, overrides)
         rows = _completions(loaded, os.path.abspath(file))
         rewards = _source_rewards(loaded)

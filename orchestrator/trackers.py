@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from orchestrator.schema import MonitorSection
+from offbeat.orchestrator.schema import MonitorSection
 
 
 class _Tracker(Protocol):

@@ -1,1 +1,1 @@
-"""Sampling: engines behind one protocol, chat rendering and the episode loop."""
+"""Sampling: engines behind one protocol, and the episode loop."""

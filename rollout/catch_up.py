@@ -10,11 +10,11 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from weight_sync.chain import Link
-from weight_sync.config import WeightsError
+from offbeat.weight_sync.chain import Link
+from offbeat.weight_sync.config import WeightsError
 
 if TYPE_CHECKING:
-    from weight_sync.host_copy import HostCopy, Patch
+    from offbeat.weight_sync.host_copy import HostCopy, Patch
 
 ATTEMPTS = 3
 RETRY_DELAY = 0.1  # seconds
@@ -66,7 +66,7 @@ def _size(patches: list[Patch]) -> int:
 
 def _whole(weights: HostCopy) -> list[Patch]:
     """Views of the host copy, which stays as it is until the engine's update has returned."""
-    from weight_sync.host_copy import Patch
+    from offbeat.weight_sync.host_copy import Patch
 
     return [
         Patch(name, weights.shapes[name], weights.starts[name], None, tensor.view(-1))

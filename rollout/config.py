@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from offbeat.errors import OffbeatError
 
-class RolloutError(Exception):
-    """An engine or a chat template cannot do what the recipe asks. The message names cause, place and remedy."""
+
+class RolloutError(OffbeatError):
+    """An engine cannot do what the recipe asks."""
 
 
 @dataclass
@@ -25,6 +27,12 @@ class RolloutConfig:
     engine_options: dict[str, Any] = field(default_factory=dict)  # passed to vLLM
     report_interval: float = 0.5  # seconds between reports of unfinished sequences
     stall_timeout: float = 300.0  # seconds that a busy engine may go without giving a token
+
+    @property
+    def token_limit(self) -> int | None:
+        """The most tokens that the recipe allows in one conversation."""
+        limits = self.max_total_tokens, self.engine_options.get("max_model_len")
+        return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
     def validate(self) -> None:
         for key in ("max_new_tokens", "concurrency", "tensor_parallel"):

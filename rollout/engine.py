@@ -10,11 +10,11 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from experience.messages import Sampling
-from rollout.config import RolloutError
+from offbeat.experience.messages import Sampling
+from offbeat.rollout.config import RolloutError
 
 if TYPE_CHECKING:
-    from weight_sync.host_copy import HostCopy, Patch
+    from offbeat.weight_sync.host_copy import HostCopy, Patch
 
 
 @dataclass(frozen=True)

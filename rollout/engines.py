@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from rollout.config import RolloutConfig, RolloutError
-from rollout.engine import Engine
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.engine import Engine
+from offbeat.weight_sync.config import WeightSyncConfig
 
 
 def choose_engine(config: RolloutConfig, gpus: float) -> tuple[str, str]:
@@ -49,13 +50,13 @@ async def open_engine(
 ) -> Engine:
     """An engine that serves version 0. `gpus` is the worker's share; None takes a whole GPU if one is visible."""
     if name == "embedded":
-        from rollout.embedded.engine import EmbeddedEngine
+        from offbeat.rollout.embedded.engine import EmbeddedEngine
 
         return await EmbeddedEngine.open(model, sync, config, threads, gpus)
     if name != "vllm":
         raise RolloutError(f"rollout.engine: there is no engine named {name!r}. Use vllm or embedded.")
     if find_spec("vllm") is None:
         raise RolloutError("vLLM is not installed on this rollout node. Run `pip install 'offbeat[vllm]'` there.")
-    from rollout.vllm_engine.engine import VllmEngine
+    from offbeat.rollout.vllm_engine.engine import VllmEngine
 
     return await VllmEngine.open(model, sync, config, threads, gpus)

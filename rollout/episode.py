@@ -15,15 +15,16 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
-from envs.config import EnvConfig
-from envs.protocol import Attempt, Environments, Feedback, Message, Opening, Reply, Row, Score, SessionLost
-from experience.messages import Assignment, Progress
-from experience.records import Outcome
-from rollout.chat import Chat, TemplateError, Tools, as_messages
-from rollout.config import RolloutError
-from rollout.engine import Chunk, Request
-from rollout.outcome import conclude
-from rollout.transcript import Transcript
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Attempt, Environments, Feedback, Opening, Row, Score, SessionLost
+from offbeat.experience.messages import Assignment, Progress
+from offbeat.experience.records import Outcome
+from offbeat.models.chat import Chat, TemplateError, Tools, as_messages
+from offbeat.models.messages import Message, Reply
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.engine import Chunk, Request
+from offbeat.rollout.outcome import conclude
+from offbeat.rollout.transcript import Transcript
 
 MAX_RESTARTS = 3  # an episode that loses its environment more often than this probably kills it
 OPENING_GRACE = 0.2  # seconds that members wait for each other's environments, to have their prompt prefilled once

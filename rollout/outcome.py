@@ -5,9 +5,10 @@ from __future__ import annotations
 from statistics import fmean
 from typing import Any
 
-from envs.protocol import Message, Score
-from experience.records import Outcome, Turn
-from rollout.transcript import Transcript
+from offbeat.envs.protocol import Score
+from offbeat.experience.records import Outcome, Turn
+from offbeat.models.messages import Message
+from offbeat.rollout.transcript import Transcript
 
 PROMPT_CHARACTERS = 2000  # of the prompt, in an outcome's info
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from envs.protocol import Message
-from experience.messages import Progress, Span
-from experience.records import NOT_SAMPLED, Outcome
+from offbeat.experience.messages import Progress, Span
+from offbeat.experience.records import NOT_SAMPLED, Outcome
+from offbeat.models.messages import Message
 
 
 @dataclass

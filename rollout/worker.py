@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from envs.config import EnvConfig
-from envs.protocol import Environments
-from experience.messages import Orders, Report
-from rollout.catch_up import Versions, fetch_patches
-from rollout.chat import Chat
-from rollout.config import RolloutConfig, RolloutError
-from rollout.engine import Chunk, Engine, Request
-from rollout.episode import EpisodeLoop, Question
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Environments
+from offbeat.experience.messages import Orders, Report
+from offbeat.models.chat import Chat
+from offbeat.rollout.catch_up import Versions, fetch_patches
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.engine import Chunk, Engine, Request
+from offbeat.rollout.episode import EpisodeLoop, Question
 
 _REPORT_SPACING = 0.03  # seconds, at least, between reports, so that episodes which end close together share one
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from actors.cluster import private_home
+from offbeat.actors.cluster import private_home
 
 BIN = Path(sys.executable).parent
 OBJECT_STORE = 100 << 20

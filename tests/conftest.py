@@ -46,7 +46,7 @@ def public_data():
 @pytest.fixture(scope="module")
 def ray_cluster():
     """A local Ray that `offbeat.train` joins, in this process."""
-    from actors.cluster import local_ray
+    from offbeat.actors.cluster import local_ray
 
     with local_ray(cpus=8) as cluster:
         yield cluster

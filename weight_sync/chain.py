@@ -15,8 +15,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from weight_sync.codec import FORMAT, checksum
-from weight_sync.config import WeightsError
+from offbeat.storage.files import sync_path, write_once
+from offbeat.weight_sync.codec import FORMAT, checksum
+from offbeat.weight_sync.config import WeightsError
 
 MANIFEST = "manifest.json"
 _FOLDER = re.compile(r"(\d{8,})\.(delta|anchor)")
@@ -127,9 +128,8 @@ class Chain:
         key = self._writable(version, anchor)
         digest = checksum(part)
         path = self._path(key) / f"{digest}.part"
-        path.parent.mkdir(parents=True, exist_ok=True)
         if not path.exists():
-            _write_once(path, part)
+            write_once(path, part)
         self._unpublished.setdefault(key, {})[digest] = len(part)
 
     def publish(self, version: int, dense_bytes: int, anchor: bool = False) -> Link:
@@ -147,14 +147,9 @@ class Chain:
             "dense_bytes": dense_bytes,
             "parts": [{"checksum": digest, "bytes": size} for digest, size in parts.items()],
         }
-        for synced in (folder, self.folder, self.folder.parent):
+        for synced in (self.folder, self.folder.parent):
             sync_path(synced)
-        _write_once(folder / MANIFEST, json.dumps(fields, indent=1).encode())
-        try:
-            sync_path(folder)
-        except OSError:
-            (folder / MANIFEST).unlink()
-            raise
+        write_once(folder / MANIFEST, json.dumps(fields, indent=1).encode())
         del self._unpublished[key]
         self._load(key)
         return self._links[key]
@@ -210,22 +205,3 @@ class Chain:
             pass  # unpublished, or being pruned
         except (ValueError, TypeError, KeyError) as error:
             raise WeightsError(f"{path} is damaged ({error}). Restore it from a backup.") from error
-
-
-def sync_path(path: Path) -> None:
-    """Make a file's content, or a folder's list of names, durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _write_once(path: Path, data: bytes) -> None:
-    aside = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        aside.write_bytes(data)
-        sync_path(aside)
-        os.link(aside, path)  # unlike a rename, this fails if the name is taken
-    finally:
-        aside.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from weight_sync.config import PATTERN_BYTES, WeightsError
+from offbeat.weight_sync.config import PATTERN_BYTES, WeightsError
 
 MAGIC = b"OBWT"
 FORMAT = 1

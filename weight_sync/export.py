@@ -11,12 +11,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
-from weight_sync.chain import Chain, sync_path
-from weight_sync.config import ModelConfig, WeightsError, WeightSyncConfig
-from weight_sync.host_copy import HostCopy
-from weight_sync.lora import adapter_files, merge_adapters
-from weight_sync.model import load_model, published_parameters, quiet
-from weight_sync.source import companion_files, resolve
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model, published_parameters, quiet
+from offbeat.models.lora import adapter_files, merge_adapters
+from offbeat.models.source import companion_files, resolve
+from offbeat.storage.files import publish_folder
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy
 
 
 def load_version(model: ModelConfig, sync: WeightSyncConfig, chain: Chain, version: int, dtype: torch.dtype) -> Any:
@@ -24,7 +26,7 @@ def load_version(model: ModelConfig, sync: WeightSyncConfig, chain: Chain, versi
     route = chain.route(0, version)
     published = getattr(torch, sync.dtype)
     # Deltas are checked against exact bit patterns, which only these two dtypes are sure to hold.
-    module = load_model(model, sync, published if dtype == published else torch.float32)
+    module = load_model(model, sync.dtype, published if dtype == published else torch.float32)
     parameters = published_parameters(module)
     if route:
         weights = HostCopy(parameters, sync)
@@ -54,10 +56,7 @@ def export(
     try:
         aside.mkdir(parents=True)
         _write(module, model, aside, merge)
-        for path in [*aside.rglob("*"), aside]:
-            sync_path(path)
-        aside.rename(out)  # fails if `out` has gained a file meanwhile
-        sync_path(out.parent)
+        publish_folder(aside, out)  # fails if `out` has gained a file meanwhile
     except (OSError, SafetensorError) as error:
         raise WeightsError(f"Cannot write {out} ({error}). Check the free space and the permissions.") from error
     finally:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from weight_sync import codec
-from weight_sync.codec import Bucket, Part
-from weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.weight_sync import codec
+from offbeat.weight_sync.codec import Bucket, Part
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
 
 
 @dataclass(frozen=True)

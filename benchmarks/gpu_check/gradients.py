@@ -14,8 +14,8 @@ from benchmarks.gpu_check.device import release
 from benchmarks.gpu_check.models import SHAPES, Shape, learner_of, plain_model, settings
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.workload import Workload, choose_attention, distance
-from learner.attention import PATHS
-from learner.learner import COMPUTE
+from offbeat.learner.attention import PATHS
+from offbeat.learner.learner import COMPUTE
 
 _TOKENS = {"cuda": 1024, "cpu": 256}
 _LOOSEST = 0.3  # however much plain bf16 loses

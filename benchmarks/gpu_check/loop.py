@@ -10,17 +10,17 @@ import numpy as np
 
 from benchmarks.gpu_check.models import SYNC, TINY, folder_of, learner_of
 from benchmarks.gpu_check.part import Part
-from experience.config import GroupConfig
-from experience.lane import Lane
-from experience.messages import Assignment, Progress, Report, Sampling, Span
-from experience.prompts import PromptOrder, Source
-from experience.records import NOT_SAMPLED, Outcome, Turn
-from experience.store import Store
-from learner.config import LearnerConfig, LossConfig, Settings
-from rollout.config import RolloutConfig
-from rollout.engine import Engine, Request
-from rollout.engines import open_engine
-from weight_sync.config import ModelConfig
+from offbeat.experience.config import GroupConfig
+from offbeat.experience.messages import Assignment, Progress, Report, Sampling, Span
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.prompts import PromptOrder, Source
+from offbeat.experience.records import NOT_SAMPLED, Outcome, Turn
+from offbeat.experience.store import Store
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engine import Engine, Request
+from offbeat.rollout.engines import open_engine
 
 STEPS = 20
 _SHAPE = replace(TINY, name="loop")  # a folder of its own
@@ -44,7 +44,7 @@ async def _train(part: Part) -> tuple[list[float], list[float]]:
     learner, model = learner_of(part, _SHAPE), ModelConfig(str(folder_of(part, _SHAPE)))
     engine = await open_engine("embedded", model, SYNC, RolloutConfig(), threads=1, gpus=float(part.gpu))
     prompts = PromptOrder([Source("train", np.arange(_SHAPE.vocabulary))])
-    store = Store([Lane(_GROUPS, STEPS)], prompts, Sampling(max_new_tokens=_SETTINGS.max_new_tokens))
+    store = Store([PolicyQueue(_GROUPS, STEPS)], prompts, Sampling(max_new_tokens=_SETTINGS.max_new_tokens))
     store.join(_WORKER, RolloutConfig().concurrency)
     store.admitting = True
     rewards, mismatches = [], []

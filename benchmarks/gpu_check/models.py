@@ -13,9 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu_check.device import release
 from benchmarks.gpu_check.part import Part
-from learner.config import LearnerConfig, LossConfig, Settings
-from learner.learner import Learner
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.learner.learner import Learner
+from offbeat.models.config import ModelConfig
+from offbeat.weight_sync.config import WeightSyncConfig
 
 SYNC = WeightSyncConfig()
 

@@ -17,8 +17,8 @@ from benchmarks.gpu_check.models import SHAPES, Shape, learner_of, plain_model, 
 from benchmarks.gpu_check.part import NotRun, Part
 from benchmarks.gpu_check.table import Status
 from benchmarks.gpu_check.workload import Workload, choose_attention
-from learner.attention import PATHS
-from learner.learner import COMPUTE, Learner
+from offbeat.learner.attention import PATHS
+from offbeat.learner.learner import COMPUTE, Learner
 
 _TOKENS = {"cuda": (1024, 4096, 16384), "cpu": (128, 256, 512)}  # distinct, in the group and in the one pass
 _REPEATS = 3  # after one that warms up

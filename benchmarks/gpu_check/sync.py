@@ -9,9 +9,9 @@ from benchmarks.gpu_check.models import SHAPES, SYNC, folder_of, learner_of, set
 from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.table import Status
 from benchmarks.gpu_check.workload import Workload, differing
-from weight_sync.config import ModelConfig
-from weight_sync.host_copy import HostCopy, Patch, write_patches
-from weight_sync.model import load_model, published_parameters
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model, published_parameters
+from offbeat.weight_sync.host_copy import HostCopy, Patch, write_patches
 
 _LR = 1e-6
 
@@ -23,7 +23,7 @@ def run(part: Part) -> None:
     learner.accumulate([Workload.draw(shape, 256).group()])
     learner.update()
     served = published_parameters(
-        load_model(ModelConfig(str(folder_of(part, shape))), SYNC, torch.bfloat16, part.device)
+        load_model(ModelConfig(str(folder_of(part, shape))), SYNC.dtype, torch.bfloat16, part.device)
     )
     host = HostCopy(served, SYNC)
 

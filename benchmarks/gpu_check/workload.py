@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from benchmarks.gpu_check.models import Shape
 from benchmarks.gpu_check.part import NotRun, Part
-from experience.records import Episode, Group, Outcome, Prompt, Segment
-from learner.learner import Learner
+from offbeat.experience.records import Episode, Group, Outcome, Prompt, Segment
+from offbeat.learner.learner import Learner
 
 _ADVANTAGES = (1.0, -1.0, 0.5, -0.5, 1.5, -1.5, 0.75, -0.75)  # none is 0, or the learner would skip its row
 

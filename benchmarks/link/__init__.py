@@ -14,9 +14,9 @@ from pathlib import Path
 from benchmarks.harness import OFFBEAT, Options, Sample, Table, execute, sample, spread
 from benchmarks.link.network import FAR, NEAR, Network, two_nodes
 from benchmarks.link.turns import SIDES
-from orchestrator.recipe import load_recipe
-from orchestrator.recorder import read_lines
-from weight_sync.source import resolve
+from offbeat.models.source import resolve
+from offbeat.orchestrator.recipe import load_recipe
+from offbeat.orchestrator.recorder import read_lines
 
 _HERE = Path(__file__).parent
 _ROUNDING = 0.002  # seconds; the timeline is in milliseconds

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from actors.cluster import private_home
 from benchmarks.harness import ROOT, BenchmarkError
+from offbeat.actors.cluster import private_home
 
 _PORT = 6379
 _START_TIMEOUT = 120.0  # seconds

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 import ray
 
-from actors.cluster import local_ray
-from actors.shell import collect_seldom
+from offbeat.actors.cluster import local_ray
+from offbeat.actors.shell import collect_seldom
 
 ANSWER = "answer "
 THREADS = {"TQ_NUM_THREADS": "1", "TQ_CLIENT_ZMQ_IO_THREADS": "1"}

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from envs.agents.wire import ChatRequest, Json, Refusal, events, read_request, respond
-from envs.protocol import Reply, TaskError
+from offbeat.envs.agents.wire import ChatRequest, Json, Refusal, events, read_request, respond
+from offbeat.envs.protocol import TaskError
+from offbeat.models.messages import Reply
 
 LARGEST_REQUEST = 8 << 20  # bytes; about two million tokens
 MOST_WAITING = 256  # requests of one episode

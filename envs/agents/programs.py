@@ -18,13 +18,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from envs.calling import Wants, invoke, one_line, plain
-from envs.config import EnvConfig
-from envs.environment import RESET, offered_at_reset
-from envs.pool import Failed, Fault, Lost, Pool
-from envs.protocol import Row, SessionLost, TaskError
-from envs.rewards.base import finite
-from envs.usercode import UserCode, names_code
+from offbeat.envs.calling import Wants, invoke, one_line, plain
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.environment import RESET, offered_at_reset
+from offbeat.envs.pool import Failed, Fault, Lost, Pool
+from offbeat.envs.protocol import Row, SessionLost, TaskError
+from offbeat.envs.rewards.base import finite
+from offbeat.envs.usercode import UserCode, names_code
 
 KEPT_OUTPUT = 1 << 16  # bytes at the end of each stream
 SHOWN_ERRORS = 600  # characters at the end of standard error, in an episode's cause

@@ -12,12 +12,13 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from envs.agents.endpoint import Endpoint, Pending
-from envs.agents.programs import Command, Ending, Launch, Program
-from envs.agents.wire import ChatRequest, Refusal, as_echoed, echoes
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Feedback, Reply, Row
+from offbeat.envs.agents.endpoint import Endpoint, Pending
+from offbeat.envs.agents.programs import Command, Ending, Launch, Program
+from offbeat.envs.agents.wire import ChatRequest, Refusal, as_echoed, echoes
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Feedback, Row
+from offbeat.models.messages import Reply
 
 START_SLOT = 2.0  # seconds for which a command that has not yet called counts as starting
 MOST_TURNED_AWAY = 32  # requests past a limit, after which a program is not going to stop by itself

@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.protocol import Cue, Message, Reply
-from envs.tool_calls import Call, before_calls, parse_calls
-from envs.tools import conform
+from offbeat.envs.protocol import Cue
+from offbeat.envs.tools import conform
+from offbeat.models.messages import Message, Reply
+from offbeat.models.tool_calls import Call, before_calls, parse_calls
 
 Json = dict[str, Any]
 

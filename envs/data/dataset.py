@@ -14,9 +14,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from envs.data import limits
-from envs.data.shape import RowError, Shape
-from envs.protocol import Row, TaskError
+from offbeat.envs.data import limits
+from offbeat.envs.data.shape import RowError, Shape
+from offbeat.envs.protocol import Row, TaskError
 
 Record = tuple[str, int, Any]  # ("train.jsonl, line", 12, the row as it was read)
 

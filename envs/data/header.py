@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from envs.data.shape import ANSWER_KEYS, Shape, plain_name
-from envs.protocol import TaskError
+from offbeat.envs.data.shape import ANSWER_KEYS, Shape, plain_name
+from offbeat.envs.protocol import TaskError
 
 HEADER_LINES = 30  # how far down the header may begin
 

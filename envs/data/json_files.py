@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from envs.data import limits
-from envs.data.dataset import TOO_DEEP, Record
-from envs.data.shape import Shape, plain_name
-from envs.data.text import lines
-from envs.protocol import TaskError
+from offbeat.envs.data import limits
+from offbeat.envs.data.dataset import TOO_DEEP, Record
+from offbeat.envs.data.shape import Shape, plain_name
+from offbeat.envs.data.text import lines
+from offbeat.envs.protocol import TaskError
 
 SPACE = re.compile(r"\s*")
 

@@ -12,13 +12,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from envs.data.dataset import Record
-from envs.data.json_files import read_json
-from envs.data.shape import Shape
-from envs.data.tables import DELIMITERS, read_table
-from envs.data.text import find_encoding
-from envs.protocol import TaskError
-from envs.usercode import UserCode
+from offbeat.envs.data.dataset import Record
+from offbeat.envs.data.json_files import read_json
+from offbeat.envs.data.shape import Shape
+from offbeat.envs.data.tables import DELIMITERS, read_table
+from offbeat.envs.data.text import find_encoding
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.usercode import UserCode
 
 FORMATS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),

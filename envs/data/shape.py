@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from envs.protocol import Message, Row
+from offbeat.envs.protocol import Row
+from offbeat.models.messages import Message
 
 # In order of preference. A dot reaches into an object.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "conversation")

@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from envs.config import DataConfig
-from envs.data.dataset import Dataset
-from envs.data.readers import FORMATS, hub_parts, is_pattern, read_files, read_function, read_gym, read_hub
-from envs.data.shape import TEMPLATE_PARTS, Shape
-from envs.protocol import TaskError
-from envs.usercode import names_code
+from offbeat.envs.config import DataConfig
+from offbeat.envs.data.dataset import Dataset
+from offbeat.envs.data.readers import FORMATS, hub_parts, is_pattern, read_files, read_function, read_gym, read_hub
+from offbeat.envs.data.shape import TEMPLATE_PARTS, Shape
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.usercode import names_code
 
 HUB, GYM = "hub:", "reasoning-gym:"
 
@@ -69,7 +69,7 @@ def absolute(spec: Any, base: Path) -> Any:
     if isinstance(spec, Mapping):
         spec = {key: absolute(value, base) if key == "path" else value for key, value in spec.items()}
         if spec.get("reward") is not None:
-            from envs.task import absolute_reward
+            from offbeat.envs.task import absolute_reward
 
             spec["reward"] = absolute_reward(spec["reward"], base)
         return spec

@@ -10,12 +10,12 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from envs.data import limits
-from envs.data.dataset import Record
-from envs.data.header import find_header
-from envs.data.shape import Shape, plain_name
-from envs.data.text import lines
-from envs.protocol import TaskError
+from offbeat.envs.data import limits
+from offbeat.envs.data.dataset import Record
+from offbeat.envs.data.header import find_header
+from offbeat.envs.data.shape import Shape, plain_name
+from offbeat.envs.data.text import lines
+from offbeat.envs.protocol import TaskError
 
 DELIMITERS = ",;\t|"
 

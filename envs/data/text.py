@@ -14,8 +14,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from envs.data import limits
-from envs.protocol import TaskError
+from offbeat.envs.data import limits
+from offbeat.envs.protocol import TaskError
 
 MARKS = (  # UTF-32 first: its little-endian mark begins like UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),

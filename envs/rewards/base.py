@@ -15,10 +15,10 @@ import reprlib
 from collections.abc import Collection
 from typing import Any
 
-from envs.calling import one_line
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, Row, TaskError
+from offbeat.envs.calling import one_line
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, Row, TaskError
 
 Values = dict[str, float]  # the reward under "score", and extras to log. Without "score", the reward does not apply
 

@@ -16,12 +16,12 @@ import textwrap
 from collections.abc import Collection
 from typing import Any
 
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, Row, TaskError
-from envs.rewards.base import Reward, Values, option
-from envs.rewards.code_tests import TEST_COLUMNS, Calls, StdinCase, read_tests
-from envs.sandbox import Result, Sandbox
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, Row, TaskError
+from offbeat.envs.rewards.base import Reward, Values, option
+from offbeat.envs.rewards.code_tests import TEST_COLUMNS, Calls, StdinCase, read_tests
+from offbeat.envs.sandbox import Result, Sandbox
 
 PRELUDE = "from typing import *"  # LeetCode's starter code uses `List` without importing it
 TOLERANCE = 1e-9  # relative or absolute, where a function should return a float

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from envs.rewards.base import UnusableRow, decoded, shown
+from offbeat.envs.rewards.base import UnusableRow, decoded, shown
 
 VERL_COLUMN = "reward_model.ground_truth"
 TEST_COLUMNS = ("tests", "test", "test_list", "input_output", VERL_COLUMN)

@@ -18,12 +18,13 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import urlsplit
 
-from envs.calling import one_line
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, Message, TaskError
-from envs.rewards.base import Reward, Values, option
-from envs.thinking import split_thinking
+from offbeat.envs.calling import one_line
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, TaskError
+from offbeat.envs.rewards.base import Reward, Values, option
+from offbeat.models.messages import Message
+from offbeat.models.thinking import split_thinking
 
 RUBRIC = "Grade how correct and helpful the response is. If there is a reference answer, it is right."
 LONGEST_PAUSE = 120.0  # seconds; a Retry-After beyond this would outlast most episodes

@@ -13,11 +13,11 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, Row
-from envs.rewards.answers import LONGEST, announced, marked
-from envs.rewards.base import Reward, Values, accepted_answers, option
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, Row
+from offbeat.envs.rewards.answers import LONGEST, announced, marked
+from offbeat.envs.rewards.base import Reward, Values, accepted_answers, option
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALE = "|".join(_SCALES)

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from envs.calling import Wants, plain, suggest
-from envs.protocol import TaskError
-from envs.rewards.base import Reward, finite
-from envs.rewards.code import Code
-from envs.rewards.judge import Judge
-from envs.rewards.maths import Math
-from envs.rewards.text import Exact, ReasoningGym, Regex
-from envs.rewards.user import UserReward
-from envs.usercode import UserCode, names_code
+from offbeat.envs.calling import Wants, plain, suggest
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.rewards.base import Reward, finite
+from offbeat.envs.rewards.code import Code
+from offbeat.envs.rewards.judge import Judge
+from offbeat.envs.rewards.maths import Math
+from offbeat.envs.rewards.text import Exact, ReasoningGym, Regex
+from offbeat.envs.rewards.user import UserReward
+from offbeat.envs.usercode import UserCode, names_code
 
 BUILT_IN: dict[str, Callable[..., Reward]] = {
     "math": Math,

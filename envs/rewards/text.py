@@ -8,11 +8,11 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, Row, TaskError
-from envs.rewards.answers import announced, boxed, marked, tagged
-from envs.rewards.base import Reward, Values, accepted_answers, finite, option
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, Row, TaskError
+from offbeat.envs.rewards.answers import announced, boxed, marked, tagged
+from offbeat.envs.rewards.base import Reward, Values, accepted_answers, finite, option
 
 
 class Exact(Reward):

@@ -8,12 +8,12 @@ import reprlib
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from envs.calling import Wants, is_async
-from envs.config import EnvConfig
-from envs.pool import Pool
-from envs.protocol import Attempt, TaskError
-from envs.rewards.base import Reward, Values, finite
-from envs.usercode import UserCode
+from offbeat.envs.calling import Wants, is_async
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.pool import Pool
+from offbeat.envs.protocol import Attempt, TaskError
+from offbeat.envs.rewards.base import Reward, Values, finite
+from offbeat.envs.usercode import UserCode
 
 OURS = ("prompt", "completion", "messages", "reasoning", "final", "finish_reason", "answer", "completion_ids", "row")
 VERL = ("data_source", "solution_str", "ground_truth", "extra_info")

@@ -11,15 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from rollout.config import RolloutConfig, RolloutError
-from rollout.embedded.packed import Weights
-from rollout.embedded.probe import choose_runner
-from rollout.embedded.sampler import sample
-from rollout.embedded.stream import Stream
-from rollout.engine import Chunk, Request, check_request
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, Patch
-from weight_sync.model import load_model, published_parameters
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model, published_parameters
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.embedded.packed import Weights
+from offbeat.rollout.embedded.probe import choose_runner
+from offbeat.rollout.embedded.sampler import sample
+from offbeat.rollout.embedded.stream import Stream
+from offbeat.rollout.engine import Chunk, Request, check_request
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy, Patch
 
 GATHER = 0.002  # seconds that an idle engine waits for the rest of a group, so that its members share passes
 
@@ -37,7 +38,9 @@ class EmbeddedEngine:
         self, model: ModelConfig, sync: WeightSyncConfig, config: RolloutConfig, device: str, thread: ThreadPoolExecutor
     ) -> None:
         # Most CPUs multiply 16-bit matrices several times slower than 32-bit ones.
-        self.module = load_model(model, sync, torch.float32 if device == "cpu" else getattr(torch, sync.dtype), device)
+        self.module = load_model(
+            model, sync.dtype, torch.float32 if device == "cpu" else getattr(torch, sync.dtype), device
+        )
         self.version = 0
         self.weights = HostCopy(published_parameters(self.module), sync)
         self._served = Weights(self.module)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedModel
 
-from rollout.embedded.attention import Layout, Pool, Run
-from rollout.embedded.prefixes import PrefixTree
-from rollout.embedded.stream import Stream
+from offbeat.rollout.embedded.attention import Layout, Pool, Run
+from offbeat.rollout.embedded.prefixes import PrefixTree
+from offbeat.rollout.embedded.stream import Stream
 
 
 class FlatRunner:

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from weight_sync.host_copy import Patch, write_patches
-from weight_sync.model import published_parameters
+from offbeat.models.loading import published_parameters
+from offbeat.weight_sync.host_copy import Patch, write_patches
 
 LEAST = 1 << 16  # elements; a smaller weight gains less than the call costs
 USUAL_ROWS = 32  # oneDNN's hint for the blocking

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import torch
 from transformers import PreTrainedModel
 
-from rollout.embedded.stream import Stream
+from offbeat.rollout.embedded.stream import Stream
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 # How much a model's cache can be trusted to take at once, once it holds something.

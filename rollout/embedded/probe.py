@@ -12,13 +12,13 @@ from typing import get_args
 import torch
 from transformers import PreTrainedModel
 
-from experience.messages import Sampling
-from rollout.embedded import attention
-from rollout.embedded.flat import FlatRunner
-from rollout.embedded.packed import Weights, can_pack
-from rollout.embedded.plain import Feeding, PlainRunner
-from rollout.embedded.stream import Runner, Stream
-from rollout.engine import Request
+from offbeat.experience.messages import Sampling
+from offbeat.rollout.embedded import attention
+from offbeat.rollout.embedded.flat import FlatRunner
+from offbeat.rollout.embedded.packed import Weights, can_pack
+from offbeat.rollout.embedded.plain import Feeding, PlainRunner
+from offbeat.rollout.embedded.stream import Runner, Stream
+from offbeat.rollout.engine import Request
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
-from experience.messages import Sampling
-from rollout.config import RolloutError
-from rollout.embedded.stream import Stream
+from offbeat.experience.messages import Sampling
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.embedded.stream import Stream
 
 BLOCK = 256  # a draw finds its block of the vocabulary, then its token: no running sum over the whole vocabulary
 

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from rollout.engine import Request
+from offbeat.rollout.engine import Request
 
 
 class Stream:

@@ -13,10 +13,12 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from rollout.config import RolloutConfig, RolloutError
-from rollout.engine import Chunk, Request, check_request
-from rollout.vllm_engine.memory import ModelSize, with_stated_cache
-from rollout.vllm_engine.options import (
+from offbeat.models.config import ModelConfig
+from offbeat.models.source import resolve
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.engine import Chunk, Request, check_request
+from offbeat.rollout.vllm_engine.memory import ModelSize, with_stated_cache
+from offbeat.rollout.vllm_engine.options import (
     check_options,
     check_temperature,
     chosen_moe_backend,
@@ -24,9 +26,8 @@ from rollout.vllm_engine.options import (
     gpu_share,
     prepare_environment,
 )
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, Patch
-from weight_sync.source import resolve
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy, Patch
 
 
 class VllmEngine:
@@ -51,11 +52,11 @@ class VllmEngine:
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        from rollout.vllm_engine.writers import AdapterWriter, PatchWriter
-        from weight_sync.model import load_model, published_parameters
+        from offbeat.models.loading import load_model, published_parameters
+        from offbeat.rollout.vllm_engine.writers import AdapterWriter, PatchWriter
 
         check_options(sync, config, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
-        module = load_model(model, sync, getattr(torch, sync.dtype))
+        module = load_model(model, sync.dtype, getattr(torch, sync.dtype))
         context = getattr(module.config.get_text_config(), "max_position_embeddings", None)
         size = ModelSize.of(module)
         self.version = 0
@@ -120,7 +121,7 @@ class VllmEngine:
         self._writer.close()
 
     async def _start(self, sync: WeightSyncConfig) -> None:
-        from rollout.vllm_engine.writers import call_workers
+        from offbeat.rollout.vllm_engine.writers import call_workers
 
         await call_workers(self.llm, "round", sync.dtype)
         await self._writer.start()

@@ -19,8 +19,8 @@ import torch
 from safetensors.torch import load
 from vllm.model_executor.model_loader import checkpoint_weight_patch as patching
 
-from rollout.vllm_engine.layout import Shard, digest, storage, trace, vector_digests
-from rollout.vllm_engine.options import OWNER
+from offbeat.rollout.vllm_engine.layout import Shard, digest, storage, trace, vector_digests
+from offbeat.rollout.vllm_engine.options import OWNER
 
 
 def _answering(method: Callable[..., Any]) -> Callable[..., dict[str, Any]]:

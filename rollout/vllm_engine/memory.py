@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.config import RolloutError
+from offbeat.rollout.config import RolloutError
 
 # Estimates of what vLLM needs besides weights and cache. None has been measured on a GPU.
 GRAPH_BYTES = 512 << 20  # CUDA graphs and the kernels' workspaces

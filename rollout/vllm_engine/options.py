@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from rollout.config import RolloutConfig, RolloutError
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.weight_sync.config import WeightSyncConfig
 
 OWNER = "OFFBEAT_ENGINE_OWNER"  # the variable that tells vLLM's processes which process they must not outlive
 GPU_MEMORY = 0.85  # of the worker's share; the rest is for staging the largest tensor of an update
@@ -77,7 +78,7 @@ def engine_arguments(
         "tensor_parallel_size": config.tensor_parallel,
         # Inside a placement group the default is to start Ray actors, on GPUs that this worker already holds.
         "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
-        "worker_extension_cls": "rollout.vllm_engine.extension.WorkerExtension",
+        "worker_extension_cls": "offbeat.rollout.vllm_engine.extension.WorkerExtension",
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
     }

@@ -17,11 +17,12 @@ import torch
 from safetensors.torch import save
 from vllm.lora.request import LoRARequest
 
-from rollout.config import RolloutError
-from rollout.vllm_engine.layout import View, digest, vector_digests
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, Patch
-from weight_sync.lora import adapter_files
+from offbeat.models.config import ModelConfig
+from offbeat.models.lora import adapter_files
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.vllm_engine.layout import View, digest, vector_digests
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy, Patch
 
 MESSAGE_BYTES = 256 << 20  # a message ends with the tensor that takes it past this
 

@@ -13,16 +13,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors import model_copy
-from actors.cluster import connect, private_home
-from actors.config import ClusterError
-from orchestrator.models import model_source
+from offbeat.actors import model_copy
+from offbeat.actors.cluster import connect, private_home
+from offbeat.actors.config import ClusterError
+from offbeat.models.config import ModelConfig, ModelError
+from offbeat.models.source import model_source
 from tests.clusters import free_port
-from weight_sync.config import ModelConfig, WeightsError
 
 LOCAL = """
 import ray
-from actors.cluster import local_ray
+from offbeat.actors.cluster import local_ray
 
 def where():
     import os, envs
@@ -34,7 +34,7 @@ with local_ray(cpus=1):
 
 EXITING = """
 import atexit, ctypes, sys
-from actors.cluster import local_ray
+from offbeat.actors.cluster import local_ray
 
 libc = ctypes.CDLL(None)
 libc.strdup.restype = ctypes.c_void_p
@@ -149,6 +149,6 @@ def test_the_models_own_path_is_used_only_if_it_holds_the_same_model(elsewhere, 
 )
 def test_a_model_that_the_store_no_longer_has_is_refused_and_no_copy_stays(elsewhere, tmp_path, harm, message):
     harm(elsewhere.folder / "tokenizer.json")
-    with pytest.raises(WeightsError, match=message):
+    with pytest.raises(ModelError, match=message):
         elsewhere.fetch()
     assert not list(tmp_path.glob("offbeat-models-*/*/"))

@@ -14,8 +14,8 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 import offbeat
-from actors.cluster import connect
-from actors.gauges import GAUGES
+from offbeat.actors.cluster import connect
+from offbeat.actors.gauges import GAUGES
 from tests.clusters import loopback_cluster, until
 from tests.runs import DIGITS, episodes, read_lines, write_recipe
 

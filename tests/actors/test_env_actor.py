@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.env_actor import EnvActor, EnvClient
-from envs.protocol import SessionLost
+from offbeat.actors.env_actor import EnvActor, EnvClient
+from offbeat.envs.protocol import SessionLost
 
 
 class Worker:

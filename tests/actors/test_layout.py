@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from actors.config import ClusterError, Placement, Resources
-from actors.layout import Demand, Roles, describe, misfit
-from orchestrator.recipe import load_recipe
+from offbeat.actors.config import ClusterError, Placement, Resources
+from offbeat.actors.layout import Demand, Roles, describe, misfit
+from offbeat.orchestrator.recipe import load_recipe
 
 RAYJOB = Path(__file__).parents[2] / "deploy" / "rayjob.yaml"
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors import rollout_actor
-from weight_sync.chain import Link
-from weight_sync.config import WeightsError
+from offbeat.actors import rollout_actor
+from offbeat.weight_sync.chain import Link
+from offbeat.weight_sync.config import WeightsError
 
 
 def test_a_part_that_never_arrives_fails_the_fetch(monkeypatch):

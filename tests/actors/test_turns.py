@@ -1,6 +1,6 @@
 import asyncio
 
-from actors.turns import Turns
+from offbeat.actors.turns import Turns
 
 
 class Learner:

@@ -17,8 +17,8 @@ from benchmarks.gpu_check.part import ROOT, NotRun, Part
 from benchmarks.gpu_check.process import run_parts
 from benchmarks.gpu_check.table import Row, Status
 from benchmarks.gpu_check.workload import Workload
-from learner.learner import COMPUTE
-from learner.packing import Tree
+from offbeat.learner.learner import COMPUTE
+from offbeat.learner.packing import Tree
 
 ABSENT = ["ray", "vllm", "omegaconf", "zstandard", "math_verify"]
 FAULTY = """

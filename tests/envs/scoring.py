@@ -7,10 +7,10 @@ import time
 
 import psutil
 
-from envs.config import EnvConfig
-from envs.protocol import Row
-from envs.task import Task
-from envs.worker import EnvWorker, attempt_of, score_rows
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Row
+from offbeat.envs.task import Task
+from offbeat.envs.worker import EnvWorker, attempt_of, score_rows
 
 
 def write(folder, source, name="user.py"):

@@ -13,12 +13,13 @@ import openai
 import psutil
 import pytest
 
-from envs.agents import endpoint, programs
-from envs.agents.wire import Refusal, as_echoed, echoes, read_request, respond
-from envs.config import EnvConfig
-from envs.protocol import Cue, Reply, TaskError
-from envs.task import Task, absolute_env
-from envs.thinking import split_thinking
+from offbeat.envs.agents import endpoint, programs
+from offbeat.envs.agents.wire import Refusal, as_echoed, echoes, read_request, respond
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Cue, TaskError
+from offbeat.envs.task import Task, absolute_env
+from offbeat.models.messages import Reply
+from offbeat.models.thinking import split_thinking
 from tests.envs.scoring import build, gone, row, with_worker, write
 
 EXAMPLE = str(Path(__file__).parents[2] / "recipes" / "calculator_agent.py")
@@ -175,10 +176,11 @@ def test_no_process_is_left_behind(program, ending):
     }
     script = f"""
 import asyncio
-from envs.config import EnvConfig
-from envs.protocol import Reply, Row
-from envs.task import Task
-from envs.worker import EnvWorker
+from offbeat.envs.config import EnvConfig
+from offbeat.models.messages import Reply
+from offbeat.envs.protocol import Row
+from offbeat.envs.task import Task
+from offbeat.envs.worker import EnvWorker
 async def main():
     worker = EnvWorker(Task.build(EnvConfig(command=["python", {program!r}]), dict(t=None), dict(t=[]), []))
     await worker.start()

@@ -8,10 +8,10 @@ import uuid
 import psutil
 import pytest
 
-from envs import sandbox
-from envs.protocol import Row, TaskError
-from envs.sandbox import Sandbox
-from envs.worker import score_rows
+from offbeat.envs import sandbox
+from offbeat.envs.protocol import Row, TaskError
+from offbeat.envs.sandbox import Sandbox
+from offbeat.envs.worker import score_rows
 from tests.envs.scoring import build, rewards, row, scores
 
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")

@@ -4,10 +4,10 @@ import tracemalloc
 
 import pytest
 
-from envs.config import DataConfig
-from envs.data import absolute, load_source, load_sources
-from envs.data.readers import hub_parts
-from envs.protocol import Row, TaskError
+from offbeat.envs.config import DataConfig
+from offbeat.envs.data import absolute, load_source, load_sources
+from offbeat.envs.data.readers import hub_parts
+from offbeat.envs.protocol import Row, TaskError
 
 
 def write(path, *rows):

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from envs.config import DataConfig
-from envs.data import limits, load_sources
-from envs.protocol import TaskError
+from offbeat.envs.config import DataConfig
+from offbeat.envs.data import limits, load_sources
+from offbeat.envs.protocol import TaskError
 
 ROWS = [
     {"question": "Add 3, then 4; say it.", "answer": "007"},

@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from envs.protocol import Feedback, Row, Score, SessionLost, TaskError
+from offbeat.envs.protocol import Feedback, Row, Score, SessionLost, TaskError
 from tests.envs.scoring import attempt, build, row, with_worker, write
 
 SOURCE = """
 import asyncio, os, sqlite3, time
-from envs.environment import Step
+from offbeat.envs.environment import Step
 
 class Counter:
     def __init__(self, start=0, log=None):
@@ -185,7 +185,7 @@ def test_a_turn_that_takes_longer_to_sample_than_the_timeout_keeps_its_session(p
 
 
 def test_ended_and_abandoned_sessions_are_closed(path, tmp_path, monkeypatch):
-    monkeypatch.setattr("envs.worker.ABANDONED", 0.0)
+    monkeypatch.setattr("offbeat.envs.worker.ABANDONED", 0.0)
     log = tmp_path / "log"
     log.touch()
 

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 from tests.envs.scoring import build, rewards, row, scores
 
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.rewards.maths import final_answer
+from offbeat.envs.rewards.maths import final_answer
 from tests.envs.scoring import attempt, build, rewards, row, scores, with_worker
 
 RIGHT = [

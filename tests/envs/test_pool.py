@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from envs.protocol import TaskError
+from offbeat.envs.protocol import TaskError
 from tests.envs.scoring import attempt, build, gone, rewards, row, scores, with_worker, write
 
 OBEDIENT = """
@@ -102,10 +102,10 @@ def test_a_file_that_does_not_import_on_the_worker_fails_its_start(tmp_path):
 def test_processes_die_with_a_killed_parent_even_while_holding_the_gil(path):
     code = f"print(os.getpid()); {HOLD_THE_GIL}"
     program = f"""
-from envs.config import EnvConfig
-from envs.protocol import Row
-from envs.task import Task
-from envs.worker import score_rows
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Row
+from offbeat.envs.task import Task
+from offbeat.envs.worker import score_rows
 task = Task.build(EnvConfig(), dict(t={path!r}), dict(t=[]), answered=[])
 score_rows(task, "t", [(Row("", "", {{}}), {code!r})])
 """

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from envs.config import EnvConfig
-from envs.data import Dataset
-from envs.data.shape import Shape
-from envs.protocol import Row, TaskError
-from envs.task import Task, absolute_env, absolute_reward
-from envs.thinking import split_thinking
-from envs.worker import score_rows
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.data import Dataset
+from offbeat.envs.data.shape import Shape
+from offbeat.envs.protocol import Row, TaskError
+from offbeat.envs.task import Task, absolute_env, absolute_reward
+from offbeat.envs.worker import score_rows
+from offbeat.models.thinking import split_thinking
 from tests.envs.scoring import build, rewards, row, scores, write
 
 

@@ -1,12 +1,13 @@
 import pytest
 
-from envs.config import EnvConfig
-from envs.protocol import Cue, Reply, TaskError
-from envs.task import Task
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Cue, TaskError
+from offbeat.envs.task import Task
+from offbeat.models.messages import Reply
 from tests.envs.scoring import attempt, build, row, with_worker, write
 
 SOURCE = """
-from envs.environment import Step
+from offbeat.envs.environment import Step
 
 class Scripted:
     def reset(self, answer):

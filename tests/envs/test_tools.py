@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envs.protocol import TaskError
-from envs.tool_calls import parse_calls
-from envs.tools import schema_of
+from offbeat.envs.protocol import TaskError
+from offbeat.envs.tools import schema_of
+from offbeat.models.tool_calls import parse_calls
 from tests.envs.scoring import attempt, build, row, with_worker, write
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from experience.config import GroupConfig
-from experience.lane import Lane
-from experience.messages import Progress, Report, Sampling, Span
-from experience.prompts import PromptOrder, Source
-from experience.records import Episode, Group, Outcome, Prompt, Segment, Turn
-from experience.store import Store
+from offbeat.experience.config import GroupConfig
+from offbeat.experience.messages import Progress, Report, Sampling, Span
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.prompts import PromptOrder, Source
+from offbeat.experience.records import Episode, Group, Outcome, Prompt, Segment, Turn
+from offbeat.experience.store import Store
 
 
 def order(prompts=100, epochs=None, shuffle=False):
@@ -17,7 +17,7 @@ def order(prompts=100, epochs=None, shuffle=False):
 def open_store(steps=100, prompts=100, epochs=None, workers=("w",), capacity=1000, resume=None, **config):
     config = {"group_size": 2, **config}
     resume = dict(resume or {})
-    lane = Lane(
+    lane = PolicyQueue(
         GroupConfig(**config), steps, **{key: resume.pop(key) for key in {"step", "head", "settled"} & {*resume}}
     )
     store = Store([lane], order(prompts, epochs), Sampling(), **resume)
@@ -38,7 +38,7 @@ def span(*versions, segment=0, token=7):
 
 def finish(store, assignment, worker="w", rewards=(0.0, 1.0), version=None):
     """Sample one more token for each of the assignment's episodes, and end them."""
-    version = store.crew.workers[worker].versions[0] if version is None else version
+    version = store.balancer.workers[worker].versions[0] if version is None else version
     progress = []
     for episode in assignment.episodes:
         reward = rewards[episode.member % len(rewards)]
@@ -53,7 +53,7 @@ def close_step(store, step):
     groups = store.closing(step)
     store.committed(step, groups)
     store.announce(step + 1)
-    for name in store.crew.workers:
+    for name in store.balancer.workers:
         store.report(name, Report((step + 1,)))
     return groups
 

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from experience.advantages import settle
-from experience.config import GroupConfig, StoreError
-from experience.records import DropReason
+from offbeat.experience.advantages import settle
+from offbeat.experience.config import GroupConfig, StoreError
+from offbeat.experience.records import DropReason
 from tests.experience.driving import group_of
 
 

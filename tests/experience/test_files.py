@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from experience.advantages import settle
-from experience.config import GroupConfig, StoreError
-from experience.files import Lease, write_once
-from experience.journal import Journal
-from experience.log import Commit, Log
-from experience.messages import Progress, Report
-from experience.records import DropReason, Outcome
-from experience.summaries import evaluation_metrics, step_metrics
+from offbeat.experience.advantages import settle
+from offbeat.experience.config import GroupConfig, StoreError
+from offbeat.experience.journal import Journal
+from offbeat.experience.log import Commit, Log
+from offbeat.experience.messages import Progress, Report
+from offbeat.experience.records import DropReason, Outcome
+from offbeat.experience.summaries import evaluation_metrics, step_metrics
+from offbeat.storage.files import write_once
+from offbeat.storage.lease import Lease
 from tests.experience.driving import finish, group_of, open_store, span
 
 

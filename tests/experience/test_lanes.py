@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from experience.config import GroupConfig, StoreError
-from experience.journal import _decode, _encode
-from experience.lane import Lane
-from experience.messages import Progress, Report, Sampling
-from experience.records import DropReason, Outcome
-from experience.store import Store
+from offbeat.experience.config import GroupConfig, StoreError
+from offbeat.experience.journal import _decode, _encode
+from offbeat.experience.messages import Progress, Report, Sampling
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.records import DropReason, Outcome
+from offbeat.experience.store import Store
 from tests.experience.driving import order, span
 
 
@@ -27,12 +27,12 @@ def open_lanes(lanes, prompts=None, journal=()):
 
 
 def lane(*roles, steps=100, resume=None, **config):
-    return Lane(GroupConfig(**{"group_size": 2, **config}), steps, name=roles[0], roles=roles, **(resume or {}))
+    return PolicyQueue(GroupConfig(**{"group_size": 2, **config}), steps, name=roles[0], roles=roles, **(resume or {}))
 
 
 def play(store, assignment, rewards):
     """`rewards` has, for each role that speaks, its reward in each episode."""
-    versions = store.crew.workers["w"].versions
+    versions = store.balancer.workers["w"].versions
     version = {role: versions[index] for index, each in enumerate(store.lanes) for role in each.roles}
     progress = []
     for member in (episode.member for episode in assignment.episodes):

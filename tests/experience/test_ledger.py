@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from experience.ledger import Ledger
+from offbeat.experience.ledger import Ledger
 
 
 def schedulable(deadlines, step, free, per_step):

@@ -3,7 +3,7 @@ from itertools import islice
 
 import numpy as np
 
-from experience.prompts import PromptOrder, Source
+from offbeat.experience.prompts import PromptOrder, Source
 
 
 def test_each_epoch_is_another_permutation_and_the_order_repeats():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from experience.messages import Progress, Report, Sampling
-from experience.schema import from_table, to_table
+from offbeat.experience.messages import Progress, Report, Sampling
+from offbeat.experience.schema import from_table, to_table
 from tests.experience.driving import close_step, finish, open_store, span
 
 
@@ -62,7 +62,7 @@ def test_an_idle_worker_gets_a_group_with_every_token_that_the_busy_one_had():
     store.report("a", Report((0,), [Progress(0, 0, [span(0, 0)])], returned=[0]))
     (moved,) = store.orders("b").assignments
     assert moved.episodes[0].spans[0].versions.tolist() == [-1, 0, 0, 0]
-    assert [worker.episodes for worker in store.crew.workers.values()] == [4, 2]
+    assert [worker.episodes for worker in store.balancer.workers.values()] == [4, 2]
 
 
 def test_a_recalled_group_that_finishes_first_is_not_moved():

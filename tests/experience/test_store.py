@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from experience.messages import Progress, Report, Sampling
-from experience.records import DropReason
+from offbeat.experience.messages import Progress, Report, Sampling
+from offbeat.experience.records import DropReason
 from tests.experience.driving import close_step, finish, open_store, span
 
 
@@ -190,9 +190,9 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
             resume = {"step": len(log), "head": head, "settled": settled, "journal": journal}
             store = open_store(workers=(), capacity=4, resume=resume, **config)
             journal, running = store.changes(snapshot=True), {}
-        step, action = len(log), random.choice(["work"] * 6 + ["take", "publish", "update", "flush", "crew"])
+        step, action = len(log), random.choice(["work"] * 6 + ["take", "publish", "update", "flush", "balancer"])
         name = random.choice(sorted(running)) if running else None
-        if not running or (action == "crew" and random.random() < 0.2):
+        if not running or (action == "balancer" and random.random() < 0.2):
             if len(running) == 3 or (running and random.random() < 0.5):
                 store.leave(name)
                 del running[name]
@@ -201,7 +201,7 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
                 store.join(name, 4)
                 store.report(name, Report((random.randint(0, head),)))
         elif action == "work":
-            orders, version = store.orders(name), store.crew.workers[name].versions[0]
+            orders, version = store.orders(name), store.balancer.workers[name].versions[0]
             own = running[name] = {key: each for key, each in running[name].items() if key not in orders.cancelled}
             own |= {each.group_id: each for each in orders.assignments}
             if own and (each := own[random.choice(sorted(own))]) and random.random() < 0.5:

@@ -203,7 +203,7 @@ def assert_sound(run, steps, groups_per_step=4, early=False):
 
     One that ended `early` may have trained later prompts while earlier ones were still in flight.
     """
-    from orchestrator.audit import audit
+    from offbeat.analysis.audit import audit
 
     report = audit(run, samples=None)
     assert report.ok, str(report)

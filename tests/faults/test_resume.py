@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from experience.log import Log
+from offbeat.experience.log import Log
 from tests.faults.jobs import PACED, Job, assert_sound
 from tests.faults.tokens import read_kept
 from tests.runs import command, write_recipe

@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from orchestrator import commands
-from orchestrator.errors import OffbeatError
+from offbeat.errors import OffbeatError
+from offbeat.orchestrator import commands
+from offbeat.weight_sync.chain import Chain
 from tests.faults.jobs import PACED, Job, assert_sound
 from tests.runs import episodes, read_lines, write_recipe
-from weight_sync.chain import Chain
 
 pytestmark = pytest.mark.slow
 

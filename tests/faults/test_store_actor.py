@@ -9,18 +9,18 @@ import pytest
 import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
-from actors.cluster import local_ray
-from actors.store_actor import StoreActor
-from experience.config import StoreError
-from experience.log import Commit, Log
-from experience.messages import Progress, Report, Span
-from experience.records import Outcome, Turn
-from orchestrator.preparation import prepare
-from orchestrator.recipe import load_recipe
-from orchestrator.run_folder import RunFolder
+from offbeat.actors.cluster import local_ray
+from offbeat.actors.store_actor import StoreActor
+from offbeat.experience.config import StoreError
+from offbeat.experience.log import Commit, Log
+from offbeat.experience.messages import Progress, Report, Span
+from offbeat.experience.records import Outcome, Turn
+from offbeat.orchestrator.preparation import prepare
+from offbeat.orchestrator.recipe import load_recipe
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.weight_sync.chain import Chain
 from tests.clusters import until
 from tests.runs import episodes, write_recipe
-from weight_sync.chain import Chain
 
 pytestmark = pytest.mark.slow
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from envs.protocol import Row
-from experience.journal import Admitted, Journal
-from experience.log import Log
-from experience.messages import Assignment, Progress, Sampling
-from experience.records import Prompt
-from rollout.episode import Question
+from offbeat.envs.protocol import Row
+from offbeat.experience.journal import Admitted, Journal
+from offbeat.experience.log import Log
+from offbeat.experience.messages import Assignment, Progress, Sampling
+from offbeat.experience.records import Prompt
+from offbeat.rollout.episode import Question
 
 DRAW = np.dtype(
     [("time", "<f8"), ("seed", "<i8"), ("pid", "<i4"), ("offset", "<i4"), ("token", "<i4"), ("version", "<i4")]

@@ -6,12 +6,13 @@ import dataclasses
 import numpy as np
 import torch
 
-from experience.records import Episode, Group, Outcome, Prompt, Segment
-from learner.config import LearnerConfig, LossConfig, Settings
-from learner.learner import Learner
+from offbeat.experience.records import Episode, Group, Outcome, Prompt, Segment
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.learner.learner import Learner
+from offbeat.models.config import LoraConfig, ModelConfig
+from offbeat.models.loading import load_model
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.tiny import plain_logprobs
-from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
-from weight_sync.model import load_model
 
 # With this eps AdamW is close to SGD, so that rounding in a tiny gradient stays tiny; exp_avg is the last gradient.
 SMOOTH = {"betas": [0.0, 0.9], "eps": 1.0}
@@ -33,7 +34,7 @@ def learner_of(folder, dtype="float32", lora=0, **placement):
 
 
 def model_of(folder, dtype="float32", lora=0):
-    return load_model(*configs(folder, dtype, lora), torch.float32)
+    return load_model(configs(folder, dtype, lora)[0], dtype, torch.float32)
 
 
 def segment(model, tokens, mask, advantage, temperature=1.0, noise=0.0):

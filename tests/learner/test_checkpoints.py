@@ -1,7 +1,7 @@
 import pytest
 
-from learner.checkpoints import Checkpoints
-from learner.config import LearnerError
+from offbeat.learner.checkpoints import Checkpoints
+from offbeat.learner.config import LearnerError
 
 
 def save(store, version, publish=True):

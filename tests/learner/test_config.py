@@ -6,7 +6,7 @@ import sys
 import pytest
 from omegaconf import OmegaConf
 
-from learner.config import LearnerConfig, LearnerError, LossConfig, Settings
+from offbeat.learner.config import LearnerConfig, LearnerError, LossConfig, Settings
 
 SECTIONS = {"learner": LearnerConfig, "algorithm": LossConfig}
 NUMBERS = [

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import flex_attention
 
-from learner import attention, flex
-from learner.packing import Row, Tree
-from learner.prefixes import PrefixCache
+from offbeat.learner import attention, flex
+from offbeat.learner.packing import Row, Tree
+from offbeat.learner.prefixes import PrefixCache
 from tests.learner.naive import distance, last_gradient, learner_of, make_groups, model_of, naive_step, run_step
 from tests.learner.test_prefixes import long_group
 from tests.tiny import plain_logprobs, tiny_model

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from learner import head
-from learner.config import LearnerError
-from learner.learner import COMPUTE
+from offbeat.learner import head
+from offbeat.learner.config import LearnerError
+from offbeat.learner.learner import COMPUTE
 from tests.learner.naive import (
     distance,
     group,
@@ -74,7 +74,7 @@ def test_unusual_models_share_what_they_can_and_get_the_naive_gradient(tmp_path,
 
 @pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16], ids=str)
 def test_the_probe_alone_finds_state_that_leaks_between_rows(tmp_path, monkeypatch, compute):
-    monkeypatch.setattr("learner.attention.reach", lambda model: math.inf)
+    monkeypatch.setattr("offbeat.learner.attention.reach", lambda model: math.inf)
     monkeypatch.setitem(COMPUTE, "cpu", compute)
     assert learner_of(tiny_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])).policy.reach == 0
 

@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from learner.config import LearnerError, LossConfig
-from learner.objectives import Loss
+from offbeat.learner.config import LearnerError, LossConfig
+from offbeat.learner.objectives import Loss
 from tests.learner.naive import (
     distance,
     episode_loss,

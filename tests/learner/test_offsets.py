@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from learner.offsets import add_offsets
+from offbeat.learner.offsets import add_offsets
 from tests.learner.naive import identical, learner_of, make_groups, masters, model_of, run_step
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

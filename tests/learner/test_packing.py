@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learner.attention import Blocked, tree_inputs
-from learner.packing import LONG_ROW, Limits, Row, Tree, plan
+from offbeat.learner.attention import Blocked, tree_inputs
+from offbeat.learner.packing import LONG_ROW, Limits, Row, Tree, plan
 
 
 def row(tokens, temperature=1.0):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from learner.packing import Limits, Row, Tree
-from learner.prefixes import stages
+from offbeat.learner.packing import Limits, Row, Tree
+from offbeat.learner.prefixes import stages
 from tests.learner.naive import distance, group, last_gradient, learner_of, model_of, naive_step, run_step, segment
 from tests.tiny import tiny_model
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from learner import products
+from offbeat.learner import products
+from offbeat.models.config import ModelConfig
 from tests.learner.naive import distance, last_gradient, learner_of, make_groups, model_of, naive_step, run_step
-from weight_sync.config import ModelConfig
 
 pytestmark = pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
 

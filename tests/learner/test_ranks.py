@@ -12,10 +12,13 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from learner import swap
-from learner.checkpoints import Checkpoints
-from learner.config import LearnerError
-from learner.learner import COMPUTE, Learner
+from offbeat.learner import swap
+from offbeat.learner.checkpoints import Checkpoints
+from offbeat.learner.config import LearnerError
+from offbeat.learner.learner import COMPUTE, Learner
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import published_parameters
+from offbeat.weight_sync.host_copy import HostCopy
 from tests.learner.naive import (
     configs,
     distance,
@@ -33,9 +36,6 @@ from tests.learner.naive import (
     take_turns,
 )
 from tests.tiny import tiny_model
-from weight_sync.config import ModelConfig
-from weight_sync.host_copy import HostCopy
-from weight_sync.model import published_parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -7,9 +7,11 @@ import threading
 import pytest
 import torch
 
-from learner import swap
-from learner.config import LearnerError
-from learner.state import StateFiles
+from offbeat.learner import swap
+from offbeat.learner.config import LearnerError
+from offbeat.learner.state import StateFiles
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model
 from tests.learner.naive import (
     distance,
     identical,
@@ -21,8 +23,6 @@ from tests.learner.naive import (
     settings,
     take_turns,
 )
-from weight_sync.config import ModelConfig
-from weight_sync.model import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -41,7 +41,7 @@ def groups(folder):
 def as_a_device(monkeypatch):
     monkeypatch.setattr(swap, "SWAPPED", {"cpu"})
     # A move to a device would copy the weights out of their mapped file.
-    monkeypatch.setattr("learner.learner.load_model", lambda *arguments: copy.deepcopy(load_model(*arguments)))
+    monkeypatch.setattr("offbeat.learner.learner.load_model", lambda *arguments: copy.deepcopy(load_model(*arguments)))
 
 
 def live_bytes():

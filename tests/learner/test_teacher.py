@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from offbeat.models.config import ModelConfig, ModelError
 from tests.learner.naive import (
     distance,
     episode_scores,
@@ -20,7 +21,6 @@ from tests.learner.naive import (
     settings,
 )
 from tests.tiny import plain_logprobs
-from weight_sync.config import ModelConfig, WeightsError
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_an_id_that_the_teacher_lacks_is_discouraged_and_ends_its_say(model_fold
 
 
 def test_a_teacher_that_cannot_be_loaded_is_called_the_teacher(model_folder, tmp_path):
-    with pytest.raises(WeightsError, match=r"^teacher\.name"):
+    with pytest.raises(ModelError, match=r"^teacher\.name"):
         taught(model_folder(), tmp_path)
 
 

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from learner.config import LearnerError
-from learner.learner import Learner
-from learner.state import StateFiles
+from offbeat.learner.config import LearnerError
+from offbeat.learner.learner import Learner
+from offbeat.learner.state import StateFiles
+from offbeat.models.loading import published_parameters
+from offbeat.weight_sync.host_copy import HostCopy
 from tests.learner.naive import (
     configs,
     distance,
@@ -25,8 +27,6 @@ from tests.learner.naive import (
     segment,
     settings,
 )
-from weight_sync.host_copy import HostCopy
-from weight_sync.model import published_parameters
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -8,16 +8,16 @@ import pytest
 from typer.testing import CliRunner
 
 import offbeat
-from orchestrator.cli import app
-from orchestrator.commands import check
-from orchestrator.terminal import Terminal
+from offbeat.cli import app
+from offbeat.orchestrator.commands import check
+from offbeat.orchestrator.terminal import Terminal
 from tests.runs import command, write_lines, write_recipe
 
 
 @pytest.fixture
 def recipe(tmp_path, model_folder, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("orchestrator.controller.connect", lambda *_: pytest.fail("Ray was about to start"))
+    monkeypatch.setattr("offbeat.orchestrator.controller.connect", lambda *_: pytest.fail("Ray was about to start"))
     return write_recipe(tmp_path, model_folder())
 
 
@@ -130,7 +130,7 @@ try:
     offbeat._main()
 except SystemExit as done:
     assert done.code == 0
-import actors.store_actor, actors.env_actor
+import offbeat.actors.store_actor, offbeat.actors.env_actor
 assert "torch" not in sys.modules
 """
     assert "train" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

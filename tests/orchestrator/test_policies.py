@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import offbeat
-from orchestrator.commands import check
-from orchestrator.policies import cast
-from orchestrator.recipe import load_recipe
+from offbeat.orchestrator.commands import check
+from offbeat.orchestrator.policies import cast
+from offbeat.orchestrator.recipe import load_recipe
 from tests.runs import episodes, read_lines, write_recipe
 from tests.tiny import plain_logprobs, tiny_model, tiny_tokenizer
 

@@ -1,7 +1,7 @@
 import pytest
 
 from offbeat import OffbeatError
-from orchestrator.recipe import BUILT_IN, load_recipe, to_yaml
+from offbeat.orchestrator.recipe import BUILT_IN, load_recipe, to_yaml
 
 MINIMAL = "model: {name: a/b}\ndata: {train: train.jsonl}\nreward: math\n"
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from experience.log import Commit, Log
-from experience.records import DropReason
 from offbeat import OffbeatError, Run
-from orchestrator.commands import check
-from orchestrator.fork import fork
-from orchestrator.run_folder import RunFolder
+from offbeat.experience.log import Commit, Log
+from offbeat.experience.records import DropReason
+from offbeat.orchestrator.commands import check
+from offbeat.orchestrator.fork import fork
+from offbeat.orchestrator.run_folder import RunFolder
 from tests.experience.driving import group_of
 from tests.runs import write_lines, write_recipe
 

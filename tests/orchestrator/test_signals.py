@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from orchestrator.signals import Stopped, StopSignals
+from offbeat.orchestrator.signals import Stopped, StopSignals
 
 
 class Finalised:

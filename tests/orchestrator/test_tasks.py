@@ -9,24 +9,25 @@ import pytest
 import torch
 
 import offbeat
-from envs.config import DataConfig, EnvConfig
-from envs.data import load_source
-from envs.protocol import Row
-from envs.rewards.spec import BUILT_IN
-from envs.task import Task
-from envs.worker import attempt_of, score_rows
-from experience.messages import Progress, Report, Span
-from experience.records import Outcome
-from experience.schema import from_table, to_table
-from experience.summaries import step_metrics
-from learner.config import LearnerConfig, LossConfig, Settings
-from learner.learner import Learner
+from offbeat.envs.config import DataConfig, EnvConfig
+from offbeat.envs.data import load_source
+from offbeat.envs.protocol import Row
+from offbeat.envs.rewards.spec import BUILT_IN
+from offbeat.envs.task import Task
+from offbeat.envs.worker import attempt_of, score_rows
+from offbeat.experience.messages import Progress, Report, Span
+from offbeat.experience.records import Outcome
+from offbeat.experience.schema import from_table, to_table
+from offbeat.experience.summaries import step_metrics
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.learner.learner import Learner
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.envs.test_judge import judge
 from tests.experience.driving import open_store
 from tests.runs import episodes, read_lines, write_recipe
 from tests.tiny import plain_logprobs, tiny_tokenizer
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.model import load_model
 
 
 @pytest.fixture(params=BUILT_IN)
@@ -50,7 +51,7 @@ def test_one_step_on_each_built_in_reward_favours_the_right_reply(case, model_fo
     task = Task.build(EnvConfig(), {"train": spec}, {"train": list(row.columns)})
     scores = score_rows(task, "train", [(row, reply) for reply in replies])
     model, sync = ModelConfig(str(model_folder())), WeightSyncConfig("float32")
-    plain = load_model(model, sync, torch.float32).requires_grad_(False)
+    plain = load_model(model, sync.dtype, torch.float32).requires_grad_(False)
     sequences = [tiny_tokenizer().encode(f"?{reply}<eos>") for reply in replies]
 
     store = open_store(groups_per_step=1)
@@ -78,7 +79,7 @@ def test_one_step_on_each_built_in_reward_favours_the_right_reply(case, model_fo
 def test_math_verify_grades_inside_an_async_ray_actor(ray_cluster):
     import ray
 
-    from actors.env_actor import EnvActor
+    from offbeat.actors.env_actor import EnvActor
 
     actor = ray.remote(EnvActor).remote("env")
     ray.get(actor.start.remote(Task.build(EnvConfig(), {"train": "math"}, {"train": ["answer"]})))

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from orchestrator.schema import MonitorSection
-from orchestrator.trackers import Trackers
+from offbeat.orchestrator.schema import MonitorSection
+from offbeat.orchestrator.trackers import Trackers
 
 
 def trackers(folder, said, **monitor):

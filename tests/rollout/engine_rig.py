@@ -12,14 +12,15 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from experience.messages import Sampling
-from rollout.config import RolloutConfig
-from rollout.engine import Request
-from rollout.engines import open_engine
+from offbeat.experience.messages import Sampling
+from offbeat.models.config import LoraConfig, ModelConfig
+from offbeat.models.loading import load_model, published_parameters
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engine import Request
+from offbeat.rollout.engines import open_engine
+from offbeat.weight_sync.config import WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy
 from tests.tiny import EOS, plain_logprobs, tiny_model
-from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
-from weight_sync.host_copy import HostCopy
-from weight_sync.model import load_model, published_parameters
 
 SYNC = WeightSyncConfig(bucket_mb=0.004)  # several buckets a tensor
 PROMPT = [2, 20, 21, 22, 23, 1, 3]
@@ -81,7 +82,7 @@ class Bench:
     async def open(self, model, config, gpus=0, sync=SYNC):
         self.config = config
         self.engine = await open_engine(config.engine, model, sync, config, threads=1, gpus=gpus)
-        self.models = [load_model(model, sync, torch.float32).requires_grad_(False)]  # by version
+        self.models = [load_model(model, sync.dtype, torch.float32).requires_grad_(False)]  # by version
         self.published = HostCopy(published_parameters(self.models[0]), sync)
         return self
 

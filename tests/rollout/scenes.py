@@ -7,16 +7,16 @@ import tempfile
 from contextlib import nullcontext
 from pathlib import Path
 
-from envs.config import EnvConfig
-from envs.protocol import Feedback, Opening, Row, Score, SessionLost
-from experience.messages import Assignment, Orders, Progress, Sampling
-from experience.records import NOT_SAMPLED, Prompt
-from rollout.chat import Chat
-from rollout.config import RolloutConfig
-from rollout.engine import Chunk
-from rollout.worker import RolloutWorker, Served
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Feedback, Opening, Row, Score, SessionLost
+from offbeat.experience.messages import Assignment, Orders, Progress, Sampling
+from offbeat.experience.records import NOT_SAMPLED, Prompt
+from offbeat.models.chat import Chat
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engine import Chunk
+from offbeat.rollout.worker import RolloutWorker, Served
 from tests.tiny import TEMPLATE, tiny_tokenizer
-from weight_sync.config import ModelConfig
 
 # Keeps only what follows the thinking of each past reply.
 ERASING = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
@@ -43,7 +43,7 @@ def chat_folder(tokenizer, config=(), generation=None):
 def tiny_chat(template=TEMPLATE, stop=(), limit=None, eos=None):
     """Besides single characters its vocabulary has `12`."""
     folder = chat_folder(tiny_tokenizer(template, [("1", "2")]), generation=eos and {"eos_token_id": list(eos)})
-    return Chat(ModelConfig(folder), RolloutConfig(stop=list(stop), max_total_tokens=limit))
+    return Chat(ModelConfig(folder), limit, stop)
 
 
 def ids(*pieces):

@@ -9,15 +9,15 @@ import time
 import pytest
 import torch
 
-from rollout.config import RolloutError
-from rollout.embedded import packed, probe
-from rollout.embedded.flat import FlatRunner
-from rollout.embedded.packed import Weights, can_pack
-from rollout.embedded.plain import PlainRunner
-from rollout.embedded.sampler import sample
-from rollout.embedded.stream import Stream
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.embedded import packed, probe
+from offbeat.rollout.embedded.flat import FlatRunner
+from offbeat.rollout.embedded.packed import Weights, can_pack
+from offbeat.rollout.embedded.plain import PlainRunner
+from offbeat.rollout.embedded.sampler import sample
+from offbeat.rollout.embedded.stream import Stream
+from offbeat.weight_sync.host_copy import Patch
 from tests.rollout.engine_rig import PROMPT, Setup, on_bench, request
-from weight_sync.host_copy import Patch
 
 EXACT = 1e-4
 HYBRID = {"layer_types": ["conv", "full_attention"]}

@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollout.config import RolloutError
+from offbeat.rollout.config import RolloutError
+from offbeat.weight_sync.host_copy import Patch
 from tests.rollout.engine_rig import EXPERTS, PROMPT, Bench, Reply, Setup, request, require_vllm, with_faults
 from tests.tiny import EOS
-from weight_sync.host_copy import Patch
 
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 HYBRID = {"layer_types": ["conv", "full_attention"]}
@@ -44,7 +44,7 @@ PARAMETERS = [
 class Host:
     async def open(self, model, config):
         if config.engine == "vllm":
-            from rollout.vllm_engine import engine
+            from offbeat.rollout.vllm_engine import engine
 
             engine.engine_arguments = with_faults(engine.engine_arguments)
         self.bench = await Bench().open(model, config)
@@ -59,7 +59,7 @@ class Host:
 @pytest.fixture(scope="module")
 def cluster():
     require_vllm()
-    from actors.cluster import local_ray
+    from offbeat.actors.cluster import local_ray
 
     with local_ray(cpus=8):
         yield

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rollout.embedded.flat import FlatRunner
+from offbeat.rollout.embedded.flat import FlatRunner
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.rollout.engine_rig import Setup, on_bench, request, require_vllm
-from weight_sync.config import WeightSyncConfig
 
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 CASES = [

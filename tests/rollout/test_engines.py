@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from rollout import engines
-from rollout.config import RolloutConfig, RolloutError
-from weight_sync.config import ModelConfig, WeightSyncConfig
+from offbeat.models.config import ModelConfig
+from offbeat.rollout import engines
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.weight_sync.config import WeightSyncConfig
 
 
 @pytest.mark.parametrize(
@@ -38,5 +39,6 @@ def test_what_needs_a_missing_vllm_is_refused(monkeypatch):
 
 
 def test_choosing_imports_no_torch():
-    code = "from rollout.engines import *; import sys; choose_engine(RolloutConfig(), 1); exit('torch' in sys.modules)"
+    code = "from offbeat.rollout.engines import *; import sys; choose_engine(RolloutConfig(), 1)"
+    code += "; exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -5,14 +5,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from envs.config import EnvConfig
-from envs.protocol import Feedback, Opening, Score, SessionLost
-from experience.messages import Progress, Span
-from experience.records import NOT_SAMPLED, Turn
-from rollout.chat import Chat
-from rollout.config import RolloutConfig
-from rollout.engines import open_engine
-from rollout.episode import MAX_RESTARTS
+from offbeat.envs.config import EnvConfig
+from offbeat.envs.protocol import Feedback, Opening, Score, SessionLost
+from offbeat.experience.messages import Progress, Span
+from offbeat.experience.records import NOT_SAMPLED, Turn
+from offbeat.models.chat import Chat
+from offbeat.models.config import ModelConfig
+from offbeat.rollout.config import RolloutConfig
+from offbeat.rollout.engines import open_engine
+from offbeat.rollout.episode import MAX_RESTARTS
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.rollout.scenes import (
     ERASING,
     Game,
@@ -31,7 +33,6 @@ from tests.rollout.scenes import (
     until,
 )
 from tests.tiny import EOS, TEMPLATE, plain_logprobs, tiny_model, tiny_tokenizer
-from weight_sync.config import ModelConfig, WeightSyncConfig
 
 PROMPT = "<user>hi<eos><assistant>"
 SHORTENING = TEMPLATE.replace("m.content", "m.content[:2] if m.role == 'assistant' else m.content")
@@ -283,7 +284,7 @@ def sample_for_real(folder, *jobs, env=None):
     async def main():
         model, config = ModelConfig(str(folder)), RolloutConfig()
         engine = await open_engine("embedded", model, WeightSyncConfig(dtype="float32"), config, 1)
-        chat, stores = Chat(model, config), [MemoryStore(job) for job in jobs]
+        chat, stores = Chat(model, config.token_limit, config.stop), [MemoryStore(job) for job in jobs]
         for store in stores:
             await serve(make_worker(engine, store, chat=chat, env=env))
         await engine.close()

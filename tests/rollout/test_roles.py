@@ -4,9 +4,9 @@ import asyncio
 import itertools
 from dataclasses import replace
 
-from envs.protocol import Cue, Feedback
-from experience.records import Turn
-from rollout.worker import Served
+from offbeat.envs.protocol import Cue, Feedback
+from offbeat.experience.records import Turn
+from offbeat.rollout.worker import Served
 from tests.rollout.scenes import (
     Game,
     MemoryStore,

@@ -13,11 +13,12 @@ import psutil
 import pytest
 import torch
 
-from rollout.config import RolloutConfig, RolloutError
-from rollout.vllm_engine.layout import View, trace
-from rollout.vllm_engine.options import REFUSED, check_options, engine_arguments
+from offbeat.models.config import LoraConfig, ModelConfig
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.vllm_engine.layout import View, trace
+from offbeat.rollout.vllm_engine.options import REFUSED, check_options, engine_arguments
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.rollout.engine_rig import require_vllm
-from weight_sync.config import LoraConfig, ModelConfig, WeightSyncConfig
 
 SYNC = WeightSyncConfig()
 
@@ -170,9 +171,9 @@ def test_every_refused_option_is_one_of_vllms():
 
 OWNER = """
 import asyncio, sys
-from rollout.engines import *
-from rollout.vllm_engine.writers import PatchWriter
-from weight_sync.host_copy import HostCopy
+from offbeat.rollout.engines import *
+from offbeat.rollout.vllm_engine.writers import PatchWriter
+from offbeat.weight_sync.host_copy import HostCopy
 
 async def main():
     sync, config = WeightSyncConfig(), RolloutConfig(engine_options={"max_model_len": 300})

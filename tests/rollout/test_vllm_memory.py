@@ -8,13 +8,14 @@ from unittest import mock
 import pytest
 import torch
 
-from rollout.config import RolloutConfig, RolloutError
-from rollout.vllm_engine.engine import VllmEngine
-from rollout.vllm_engine.memory import PASS_TOKENS, ModelSize, with_stated_cache
-from rollout.vllm_engine.options import engine_arguments
+from offbeat.models.config import ModelConfig
+from offbeat.models.loading import load_model
+from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.vllm_engine.engine import VllmEngine
+from offbeat.rollout.vllm_engine.memory import PASS_TOKENS, ModelSize, with_stated_cache
+from offbeat.rollout.vllm_engine.options import engine_arguments
+from offbeat.weight_sync.config import WeightSyncConfig
 from tests.rollout.engine_rig import require_vllm
-from weight_sync.config import ModelConfig, WeightSyncConfig
-from weight_sync.model import load_model
 
 GIB = 2**30
 SIZE = ModelSize(parameters=GIB // 2, vocabulary=2**17, hidden=1024)  # about Qwen3-0.6B
@@ -66,9 +67,7 @@ def test_a_share_with_no_room_for_a_cache_is_refused():
 
 def test_tied_weights_count_once(model_folder):
     tied, untied = (
-        ModelSize.of(
-            load_model(ModelConfig(str(model_folder(tie_word_embeddings=tie))), WeightSyncConfig(), torch.half)
-        )
+        ModelSize.of(load_model(ModelConfig(str(model_folder(tie_word_embeddings=tie))), "bfloat16", torch.half))
         for tie in (True, False)
     )
     assert tied.hidden == 128 and untied.parameters - tied.parameters == tied.vocabulary * 128
@@ -80,7 +79,7 @@ def test_vllm_is_told_its_caches_size_only_on_a_shared_gpu(model_folder, gpus, s
     require_vllm()
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    import rollout.vllm_engine.writers  # noqa: F401  (so that vLLM's modules see the real platform)
+    import offbeat.rollout.vllm_engine.writers  # noqa: F401  (so that vLLM's modules see the real platform)
 
     gpu = SimpleNamespace(is_cpu=lambda: False, is_cuda_alike=lambda: True)
     model = ModelConfig(str(model_folder()))

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from rollout.config import RolloutError
-from rollout.vllm_engine import engine
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.vllm_engine import engine
 from tests.rollout.engine_rig import EXPERTS, SYNC, Bench, Setup, request, require_vllm, with_faults
 
 pytestmark = pytest.mark.vllm
@@ -35,7 +35,7 @@ def bench(loop, tmp_path_factory):
 @pytest.fixture
 def calls(bench, monkeypatch):
     """The name and the result of each step of an update, in order."""
-    from rollout.vllm_engine import writers
+    from offbeat.rollout.vllm_engine import writers
 
     calls = []
 
@@ -85,7 +85,7 @@ def test_the_read_back_scans_a_tensor_of_experts_once(loop, bench):
 
 
 def test_kernels_that_reorder_the_experts_are_refused_by_the_option_that_chose_them(loop, bench):
-    from rollout.vllm_engine.writers import PatchWriter
+    from offbeat.rollout.vllm_engine.writers import PatchWriter
 
     loop.run(bench.engine.llm.collective_rpc("reorder_experts"))
     with pytest.raises(RolloutError, match=r"experts\.gate_up_proj.*Remove rollout\.engine_options\.moe_backend"):

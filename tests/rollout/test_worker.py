@@ -4,8 +4,11 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from envs.config import EnvConfig
-from rollout.config import RolloutError
+from offbeat.envs.config import EnvConfig
+from offbeat.rollout.config import RolloutError
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy, write_patches
 from tests.rollout.scenes import (
     Game,
     MemoryStore,
@@ -20,9 +23,6 @@ from tests.rollout.scenes import (
     tiny_chat,
     until,
 )
-from weight_sync.chain import Chain
-from weight_sync.config import WeightsError, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, write_patches
 
 SYNC = WeightSyncConfig(dtype="float32")
 SIZE = 300
@@ -239,7 +239,7 @@ def test_a_group_is_rendered_once_and_reaches_the_engine_together(monkeypatch, e
         asyncio.get_running_loop().call_soon(lambda: seen.append(len(engine.requests)))
         yield
 
-    monkeypatch.setattr("rollout.episode.OPENING_GRACE", 60)  # the last to open lets all go on, not the clock
+    monkeypatch.setattr("offbeat.rollout.episode.OPENING_GRACE", 60)  # the last to open lets all go on, not the clock
     chat, seen, renders = tiny_chat(), [], []
     monkeypatch.setattr(chat, "render", lambda *given, render=chat.render: renders.append(given) or render(*given))
     engine = ScriptedEngine(ids("a<eos>"))

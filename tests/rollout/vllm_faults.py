@@ -2,7 +2,7 @@
 
 import torch
 
-from rollout.vllm_engine.extension import WorkerExtension
+from offbeat.rollout.vllm_engine.extension import WorkerExtension
 from tests.rollout import vllm_experts
 
 vllm_experts.install()

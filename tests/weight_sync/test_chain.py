@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from weight_sync.chain import Chain, Link
-from weight_sync.config import WeightsError
+from offbeat.weight_sync.chain import Chain, Link
+from offbeat.weight_sync.config import WeightsError
 
 
 def add(chain, version, size=10, anchor=False):

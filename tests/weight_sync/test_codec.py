@@ -8,8 +8,8 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weight_sync import codec
-from weight_sync.config import WeightsError
+from offbeat.weight_sync import codec
+from offbeat.weight_sync.config import WeightsError
 
 U16 = np.dtype("<u2")
 

@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
+from offbeat.models.config import LoraConfig, ModelConfig
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
 
 
 def test_defaults_are_valid():

@@ -5,13 +5,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from offbeat.models.config import LoraConfig, ModelConfig
+from offbeat.models.loading import load_model, published_parameters
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.weight_sync.export import export, load_version
+from offbeat.weight_sync.host_copy import HostCopy
 from tests.tiny import TEMPLATE
 from tests.weight_sync.versions import publish, same
-from weight_sync.chain import Chain
-from weight_sync.config import LoraConfig, ModelConfig, WeightsError, WeightSyncConfig
-from weight_sync.export import export, load_version
-from weight_sync.host_copy import HostCopy
-from weight_sync.model import load_model, published_parameters
 
 SYNC = WeightSyncConfig()
 IDS = torch.tensor([[2, 9, 10, 11, 3, 12]])
@@ -19,7 +20,7 @@ IDS = torch.tensor([[2, 9, 10, 11, 3, 12]])
 
 def trained(model, folder, size=1e-4):
     """A chain of three versions with an anchor at 2, and the tensors of each version."""
-    master = {n: p.detach() for n, p in published_parameters(load_model(model, SYNC, torch.float32)).items()}
+    master = {n: p.detach() for n, p in published_parameters(load_model(model, SYNC.dtype, torch.float32)).items()}
     chain, weights = Chain(folder / "weights"), HostCopy(master, SYNC)
     versions = [master]
     torch.manual_seed(0)

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from offbeat.weight_sync import codec
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.weight_sync.host_copy import HostCopy, write_patches
 from tests.weight_sync.versions import bits, publish, same
-from weight_sync import codec
-from weight_sync.chain import Chain
-from weight_sync.config import WeightsError, WeightSyncConfig
-from weight_sync.host_copy import HostCopy, write_patches
 
 SYNC = WeightSyncConfig(bucket_mb=128 / 2**20)  # 64 elements a bucket
 

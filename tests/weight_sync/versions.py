@@ -2,7 +2,7 @@
 
 import torch
 
-from weight_sync.host_copy import HostCopy
+from offbeat.weight_sync.host_copy import HostCopy
 
 
 def bits(tensor):

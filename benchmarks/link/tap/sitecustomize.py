@@ -14,8 +14,8 @@ def _note(activity: str, start: float) -> None:
 
 
 def _tap() -> None:
-    from rollout.embedded.engine import EmbeddedEngine
-    from weight_sync.host_copy import HostCopy
+    from offbeat.rollout.embedded.engine import EmbeddedEngine
+    from offbeat.weight_sync.host_copy import HostCopy
 
     apply, update = HostCopy.apply, EmbeddedEngine.update
 

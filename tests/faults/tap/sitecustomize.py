@@ -47,7 +47,7 @@ def tap_recalls(module, folder):
     module.RolloutWorker._stop = tapped
 
 
-TAPS = {"rollout.embedded.engine": tap_draws, "rollout.worker": tap_recalls}
+TAPS = {"offbeat.rollout.embedded.engine": tap_draws, "offbeat.rollout.worker": tap_recalls}
 
 
 class Finder:

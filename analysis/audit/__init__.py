@@ -1,0 +1,76 @@
+"""`offbeat audit`: check a run's promises from its files alone.
+
+It writes nothing and takes no lock, so the run may be finished, stopped or still going. It reads one file of the log at
+a time and walks the chain once. Damage to a file is a finding, never an error.
+"""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from offbeat.analysis.audit.episodes import Episodes
+from offbeat.analysis.audit.findings import Audit, Check, Finding
+from offbeat.analysis.audit.ledger import Accounts
+from offbeat.analysis.audit.logprobs import Recomputation, Sample
+from offbeat.analysis.audit.survey import Survey
+from offbeat.analysis.audit.weights import check_checkpoints, check_versions, rebuild
+from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.storage.paths import POLICY
+
+__all__ = ["Audit", "Finding", "audit"]
+
+PROMISES = ("files", "ledger", "prompts", "staleness", "rows", "weights", "checkpoints", "logprobs")
+
+
+@explain_os_errors()
+def audit(run: str | os.PathLike[str], *, samples: int | None = 32, model: str | None = None) -> Audit:
+    """`samples` episodes have their log-probabilities recomputed: all, with 0 or None. `model` is the run's source
+    model, if it has moved."""
+    if samples is not None and samples < 0:
+        raise OffbeatError(f"samples is {samples}. Give a number of episodes, or 0 for all.")
+    folder = RunFolder.at(run)
+    try:
+        policies = folder.trained()
+    except (OffbeatError, OSError, AttributeError, KeyError, TypeError):  # the survey says what is wrong with run.json
+        policies = {POLICY: folder}
+    if POLICY in policies:
+        return _audit(folder, samples, model)
+    if model:
+        raise OffbeatError(f"--model is for one policy. Give its folder in {folder.policies}.")
+    states, findings = [], []
+    for name, own in policies.items():
+        if not own.identity.exists():
+            findings.append(Finding("files", False, f"{name}: {own.identity} is missing. Restore it from a copy"))
+            continue
+        result = _audit(own, samples, None)
+        states.append(f"{name}: {result.state}")
+        findings += [replace(finding, text=f"{name}: {finding.text}") for finding in result.findings]
+    return Audit(folder.root, "; ".join(states), sorted(findings, key=lambda finding: PROMISES.index(finding.promise)))
+
+
+def _audit(folder: RunFolder, samples: int | None, model: str | None) -> Audit:
+    checks = {promise: Check(promise) for promise in PROMISES}
+    survey = Survey(folder, checks["files"], checks["weights"])
+    source = survey.source_model(model)
+    accounts = Accounts(survey, checks["ledger"], checks["prompts"])
+    episodes = Episodes(checks["staleness"], checks["rows"])
+    sample = Sample(survey, samples or None)
+    for file in survey.log():
+        accounts.add(file)
+        sample.offer(file, episodes.add(file))
+    accounts.close()
+    episodes.close()
+    survey.close()
+    if not survey.whole_log:
+        for promise in ("ledger", "prompts", "staleness", "rows"):
+            checks[promise].skip("part of the log cannot be read")
+
+    check_versions(survey, checks["weights"])
+    check_checkpoints(survey, checks["checkpoints"])
+    recomputation = Recomputation(survey, sample, checks["logprobs"])
+    for version, module in rebuild(survey, source, recomputation.versions, checks["weights"]):
+        recomputation.under(version, module)
+    recomputation.close()
+    return Audit(survey.folder.root, survey.state, [check.finding() for check in checks.values()])

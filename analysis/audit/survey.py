@@ -1,0 +1,290 @@
+"""One view of a run folder that may be growing, and the reading of its log.
+
+A run writes a step, then its version, then a checkpoint, then `model/`. Listing them in the opposite order means that
+whatever is seen has its causes seen too. The journal forgets what the log has gained, so it is read before the log.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from offbeat.analysis.audit.findings import Check, counted
+from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.experience.config import GroupConfig, StoreError
+from offbeat.experience.journal import Admitted, Journal
+from offbeat.experience.log import Log, read_table
+from offbeat.experience.prompts import Source
+from offbeat.experience.records import FOREIGN
+from offbeat.experience.schema import SCHEMA, list_values
+from offbeat.learner.checkpoints import Checkpoints
+from offbeat.models.config import ModelConfig
+from offbeat.orchestrator.recorder import read_lines
+from offbeat.orchestrator.run_folder import FORMAT_VERSION, RunFolder
+from offbeat.orchestrator.schema import Recipe
+from offbeat.storage.paths import POLICY
+from offbeat.weight_sync.chain import Chain
+from offbeat.weight_sync.config import WeightsError
+
+PER_TOKEN = ("tokens", "loss_mask", "logprobs", "versions", "advantages")
+_REQUIRED = (
+    "status",
+    "source",
+    "epoch",
+    "prompt_id",
+    "group_id",
+    "member",
+    "segment",
+    "floor",
+    "temperature",
+    "policy",
+)
+_SCALARS = (*_REQUIRED, "step", "reason", "reward", "finish_reason", "turns")
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError)  # what reading the wrong JSON raises
+_JOURNAL_TRIES = 3  # a snapshot deletes the files before it, perhaps while they are being read
+
+Row = dict[str, Any]  # the columns of a row of the log, and its `index` in the file
+
+
+@dataclass(frozen=True)
+class InForce:
+    """What the audit needs of a step's commit."""
+
+    batches: list[int]  # group ids, in order
+    groups: GroupConfig
+    steps: int
+    epochs: int | None
+    keep_cache: bool
+
+
+@dataclass(frozen=True)
+class LogFile:
+    path: Path
+    step: int | None  # None for groups dropped after a run's last step
+    in_force: InForce | None
+    groups: dict[int, dict[int, list[Row]]] = field(default_factory=dict)  # by group id and member
+
+    @property
+    def name(self) -> str:
+        return f"{self.path.parent.name}/{self.path.name}"
+
+
+class Survey:
+    def __init__(self, folder: RunFolder, files: Check, weights: Check) -> None:
+        self.folder, self._files = folder, files
+        self.identity: dict[str, Any] | None = None
+        self.sources: list[Source] = []
+        self.forked_at: int | None = None
+        self.policy, self.lane, self.roles = POLICY, 0, 0  # no named role, where the recipe has no `policies`
+        self.recipe: Recipe | None = None
+        self.no_model = "run.json or recipe.yaml cannot be read"  # why `source_model` gave none
+        self._read_identity()
+        self.exported, self.exhausted_epochs = self._read_marker()
+        self.checkpoints = Checkpoints(folder.checkpoints).versions()
+        self.chain: Chain | None = None
+        with contextlib.suppress(WeightsError, OSError):
+            self.chain = Chain(folder.weights)
+        self.early_head = self.chain.head if self.chain else 0  # the log has at least this many steps
+        self.admitted, self.journal_damage = self._read_journal()
+        self._dropped_files = sorted(folder.experience.glob("dropped-*.parquet"))
+        numbers = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in folder.experience.glob("step-*"))
+        self._listed = sorted(int(match[1]) for match in numbers if match)
+        self.steps = self._listed[-1] + 1 if self._listed else 0
+        self.whole_log = True
+        try:
+            self.chain = Chain(folder.weights)
+            self.chain.refresh()  # links that a live run pruned while they were being listed would look like a gap
+        except (WeightsError, OSError) as error:
+            self.chain = None
+            weights.fail(str(error))
+        self.kept = set(self.chain.versions()) if self.chain else set()
+        self._read_events()
+
+    @property
+    def state(self) -> str:
+        fork = "" if self.forked_at is None else f", forked at version {self.forked_at}"
+        return f"{counted(self.steps, 'step')}, {'finished' if self.exported == self.steps else 'not finished'}{fork}"
+
+    def admits(self, policy: str) -> bool:
+        """Whether rows of this policy belong in the log."""
+        return self.identity is None or policy == self.policy or (policy == FOREIGN and FOREIGN in self.identity)
+
+    def source_model(self, override: str | None) -> ModelConfig | None:
+        if self.identity is None or self.recipe is None:
+            return None
+        try:
+            return self.folder.source_model(override)
+        except OffbeatError as error:
+            if override:
+                raise
+            self.no_model = str(error)
+            return None
+
+    def log(self) -> Iterator[LogFile]:
+        """The files that can be read, steps first and in order."""
+        log, expected = Log(self.folder.experience), 0
+        for step in self._listed:
+            if step > expected:
+                self._lose(f"{log.path(expected)} is missing, though later steps exist")
+            expected = step + 1
+            yield from self._read(log.path(step), step)
+        if (needed := max(self.early_head, self.exported or 0, *self.checkpoints)) > self.steps:
+            self._lose(f"{log.path(self.steps)} is missing, though the run reached version {needed}")
+        for path in self._dropped_files:
+            yield from self._read(path, None)
+
+    def close(self) -> None:
+        evaluations = sorted({path.with_suffix("") for path in self.folder.eval.glob("*/version-*")})
+        for stem in evaluations:
+            try:
+                read_table(stem.with_suffix(".parquet"))
+                if (scores := stem.with_suffix(".json")).exists():  # it is written second, and can be written again
+                    json.loads(scores.read_bytes())
+            except StoreError as error:
+                self._files.fail(str(error))
+            except (OSError, ValueError):
+                self._files.fail(f"{scores} is damaged. Delete it, or restore it from a copy")
+        logged = counted(len(self._listed) + len(self._dropped_files), "file")
+        self._files.summary = (
+            f"run.json, recipe.yaml, the log's {logged} and {counted(len(evaluations), 'evaluation')} are whole"
+        )
+
+    def _lose(self, fault: str) -> None:
+        self.whole_log = False
+        self._files.fail(fault)
+
+    def _read(self, path: Path, step: int | None) -> Iterator[LogFile]:
+        try:
+            table = read_table(path)
+            file = LogFile(path, step, None if step is None else _in_force(table, step))
+            for row in _rows(table):
+                file.groups.setdefault(row["group_id"], {}).setdefault(row["member"], []).append(row)
+        except StoreError as error:
+            self._lose(str(error))
+        except _MALFORMED as error:
+            self._lose(f"{path} is not a file of the log: {f'it lacks {error}' if type(error) is KeyError else error}")
+        else:
+            yield file
+
+    def _read_identity(self) -> None:
+        folder = self.folder
+        if not folder.experience.is_dir() and not folder.identity.exists():
+            RunFolder.open(folder.root)
+        try:
+            newer = json.loads(folder.identity.read_bytes())["format_version"] > FORMAT_VERSION
+        except (OSError, *_MALFORMED):
+            newer = False
+        try:
+            if (identity := folder.read_identity()) is None:
+                raise OffbeatError(f"{folder.identity} is missing. Restore it from a copy.")
+            self.sources = [
+                Source(each["name"], np.setdiff1d(np.arange(each["rows"]), each["skipped"]), float(each["weight"]))
+                for each in identity["sources"]
+            ]
+            self.forked_at = int(identity["forked_from"]["version"]) if identity["forked_from"] else None
+            if own := identity.get("policy"):
+                self.policy, self.lane, self.roles = str(own["name"]), int(own["lane"]), len(own["roles"])
+            fixed, model = identity["fixed"], identity["model"]
+            if not (
+                all(len(source.prompt_ids) and source.weight > 0 for source in self.sources)
+                and 0 <= fixed["run.seed"] < 2**32
+                and "data.shuffle" in fixed
+                and {"name", "revision", "fingerprint"} <= model.keys()
+            ):
+                raise ValueError
+            self.identity = identity
+        except OffbeatError as error:
+            if newer:
+                raise
+            self._files.fail(str(error))
+        except (OSError, *_MALFORMED):
+            self._files.fail(f"{folder.identity} is damaged. Restore it from a copy.")
+        try:
+            with explain_os_errors():
+                self.recipe = folder.read_recipe()
+        except OffbeatError as error:
+            self._files.fail(f"{folder.recipe} cannot be used: {error}")
+
+    def _read_marker(self) -> tuple[int | None, int | None]:
+        path = self.folder.model / "offbeat.json"
+        try:
+            marker = json.loads(path.read_bytes())
+            return int(marker["version"]), None if marker["epochs"] is None else int(marker["epochs"])
+        except FileNotFoundError:
+            pass
+        except (OSError, *_MALFORMED):
+            self._files.fail(f"{path} is damaged. The command that trained the run writes model/ again.")
+        return None, None
+
+    def _read_journal(self) -> tuple[list[Admitted], str | None]:
+        for _ in range(_JOURNAL_TRIES):
+            try:
+                events, damage = Journal(self.folder.journal).read()
+            except (OSError, *_MALFORMED) as error:
+                events, damage = [], f"{self.folder.journal} cannot be read ({error})"
+            if damage is None:
+                break
+        admitted = (event for event in events if isinstance(event, Admitted))
+        return [each for each in admitted if each.floors[self.lane : self.lane + 1] not in ((), (None,))], damage
+
+    def _read_events(self) -> None:
+        """Events are not durable, so they only ever excuse something, or choose a tolerance."""
+        starts = len(list(self.folder.leases.glob("[0-9]*")))
+        self.events: list[dict[str, Any]] = []
+        with contextlib.suppress(OSError):
+            self.events = read_lines(self.folder.events)
+        self.resumes = [each["step"] for each in self.events_of("resumed") if isinstance(each.get("step"), int)]
+        # The step at which the newest process took over; -1 if there was only one.
+        self.last_start = max([-1, *self.resumes, *([] if self.forked_at is None else [self.forked_at])])
+        if starts > max(len(self.events_of("connected")), 1):
+            self.last_start = self.steps
+
+    def events_of(self, kind: str) -> list[dict[str, Any]]:
+        return [
+            event
+            for event in self.events
+            if event.get("event") == kind and event.get("policy", self.policy) == self.policy
+        ]
+
+
+def _in_force(table: pa.Table, step: int) -> InForce:
+    commit = json.loads((table.schema.metadata or {})[b"offbeat.commit"])
+    if commit["step"] != step:
+        raise ValueError(f"it holds the commit of step {commit['step']}")
+    recipe = commit["settings"]["recipe"]
+    algorithm, epochs = recipe["algorithm"], recipe["data"]["epochs"]
+    groups = GroupConfig(
+        group_size=int(algorithm["group_size"]),
+        group_size_schedule={int(start): int(size) for start, size in algorithm["group_size_schedule"].items()},
+        groups_per_step=int(algorithm["groups_per_step"]),
+        max_staleness=int(algorithm["max_staleness"]),
+    )
+    return InForce(
+        [int(group_id) for batch in commit["batches"] for group_id in batch],
+        groups,
+        int(commit["settings"]["settings"]["steps"]),
+        None if epochs is None else int(epochs),
+        bool(recipe["rollout"]["keep_cache"]),
+    )
+
+
+def _rows(table: pa.Table) -> list[Row]:
+    for name in (*_SCALARS, *PER_TOKEN):
+        if name not in table.column_names or table[name].type != SCHEMA.field(name).type:
+            raise ValueError(f"it has no column {name} of type {SCHEMA.field(name).type}")
+        nulls = table[name].null_count if name in (*_REQUIRED, "turns", *PER_TOKEN) else 0
+        if nulls or (name in PER_TOKEN and any(chunk.values.null_count for chunk in table[name].chunks)):
+            raise ValueError(f"its column {name} holds a null")
+    arrays = {name: list_values(table[name]) for name in PER_TOKEN}
+    return [
+        {**row, "index": index, **{name: values[index] for name, values in arrays.items()}}
+        for index, row in enumerate(table.select(_SCALARS).to_pylist())
+    ]

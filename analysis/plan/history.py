@@ -1,0 +1,204 @@
+"""What a run's files say about its latest start: each episode's script, each engine request and each step's phases."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from offbeat.analysis.plan.workload import Cast, Leg, Script
+from offbeat.errors import OffbeatError
+from offbeat.experience.log import Log
+from offbeat.experience.records import NOT_SAMPLED, Episode, Group, Outcome
+from offbeat.orchestrator.recorder import read_lines
+from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.orchestrator.schema import Recipe
+
+WARM_UP = 5  # steps after a start that count in no step time, measured or simulated
+FEWEST_STEPS = 5
+_ENOUGH_EPISODES = 20_000  # of the latest steps; more would cost time and change no figure
+
+Interval = tuple[float, float]  # in Unix seconds
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply, as an engine served it. Times are Unix seconds."""
+
+    group_id: int
+    asked: float
+    first: float
+    last: float
+    prompt: int
+    leg: Leg
+    cached: int | None  # the version under which this worker last sampled the episode
+    versions: dict[int, int]  # the reply's tokens by version, in order
+
+
+@dataclass(frozen=True)
+class Step:
+    batches: list[list[Cast]]
+    ready: float  # when the learner was free and had the groups that it starts on
+    train: list[Interval]
+    update: Interval
+    published: float
+
+
+@dataclass
+class History:
+    groups: list[Cast] = field(default_factory=list)  # dropped ones too
+    requests: dict[str, list[Request]] = field(default_factory=lambda: defaultdict(list))  # by worker
+    complete: Interval = (-math.inf, math.inf)  # outside it, engines also served groups that were not read
+    steps: list[Step] = field(default_factory=list)  # without the first, which warms up
+    syncs: list[Interval] = field(default_factory=list)
+    step_seconds: list[float] = field(default_factory=list)
+    whole_run: int | None = None  # its steps, if they were all read and made in one start
+    skips: bool = True  # whether the learner passes over episodes with no advantage
+    gpus: float = 0.0  # of a rollout worker
+
+
+def read_history(folder: RunFolder, recipe: Recipe) -> History:
+    log, history, start, finished = Log(folder.experience), History(), 0, False
+    for event in read_lines(folder.events):
+        start = event["step"] if event.get("event") == "resumed" else start
+        finished = {"finished": True, "resumed": False}.get(event.get("event", ""), finished)
+        history.gpus = event.get("gpus", 0.0) if event.get("event") == "engine" else history.gpus
+    count, algorithm = log.count(), recipe.algorithm
+    if count - start < FEWEST_STEPS:
+        raise OffbeatError(
+            f"{folder.root} is too short to plan from: it has made {count - start} steps since it was last started, "
+            f"and a plan needs {FEWEST_STEPS}. Train on with run.steps={count + 2 * FEWEST_STEPS}."
+        )
+    enough = max(_ENOUGH_EPISODES // (algorithm.groups_per_step * algorithm.group_size), 2 * FEWEST_STEPS)
+    numbers = range(max(start, count - enough), count)
+    timeline = _timeline(folder.timeline)
+    history.syncs = sorted(each for (_, activity), own in timeline.items() if activity == "sync" for each in own)
+    train, updates, publishes = (timeline["learner-0", activity] for activity in ("train", "update", "publish"))
+    metrics = {line["step"]: line for line in read_lines(folder.metrics)}
+    taught = any("teacher/kl" in line for line in metrics.values())
+    history.skips = not (algorithm.kl or algorithm.entropy or algorithm.custom_objective or taught)
+
+    published, opening = None, 0
+    for number in numbers:
+        groups = [group for group in log.groups(number) if all("timing" in e.outcome.info for e in group.episodes)]
+        if any(group.foreign for group in groups):
+            raise OffbeatError(f"{folder.root} has foreign samplers, which a plan cannot model. Plan a run without.")
+        casts = {}
+        for group in groups:
+            casts[group.group_id], whole = _add(history, group)
+            if whole:
+                first = group.floor <= start
+                history.groups.insert(0 if first else len(history.groups), casts[group.group_id])
+                opening += first
+        ends = [_ended(group) for group in groups if not group.dropped]
+        if not ends or (update := _next(updates, max(*ends, published or 0))) is None:
+            published = None
+            continue
+        before, published = published, (_next(publishes, update[0]) or (0, None))[1]
+        batches = log.commit(number).batches
+        if before is None or published is None or not all(each in casts for batch in batches for each in batch):
+            continue
+        ready = max(before, min(ends) if recipe.learner.stream else max(ends))
+        own = train[bisect.bisect(train, (before,)) : bisect.bisect(train, update)]
+        trained = [[casts[each] for each in batch] for batch in batches]
+        if own:
+            history.steps.append(Step(trained, ready, own, update, published))
+
+    if 2 * opening <= len(history.groups):  # a start admits its groups all at once, and their waits are unusually long
+        del history.groups[:opening]
+    counted = (
+        metrics.get(number, {}) for number in range(max(start + min(WARM_UP, count - start - 1), numbers[0]), count)
+    )
+    history.step_seconds = [line["time/step"] for line in counted if "time/step" in line]
+    history.whole_run = count if not numbers[0] and count == recipe.run.steps else None
+    if not history.requests:
+        raise OffbeatError(
+            f"{folder.experience}: its episodes have no timings, as in runs of earlier releases. Train on with "
+            f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
+        )
+    if all(each.leg.tokens < 2 for own in history.requests.values() for each in own):
+        raise OffbeatError(
+            f"{folder.root}: no reply has two tokens, so no pass can be timed. Plan from longer replies."
+        )
+    if len(history.steps) < 2 or not history.groups:
+        raise OffbeatError(
+            f"{folder.timeline} is missing, or covers too few of the run's steps. Train on with "
+            f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
+        )
+    # A group that the log lacks was admitted at one of the last `max_staleness` versions, or at the newest.
+    behind = min(algorithm.max_staleness + 1, len(history.steps))
+    end = math.inf if finished else history.steps[-behind].published
+    history.complete = history.steps[0].ready if numbers[0] > start else -math.inf, end
+    return history
+
+
+def _timeline(path: Path) -> dict[tuple[str, str], list[Interval]]:
+    """By actor, over all its lives, and activity. A stretch that was written in pieces is one again."""
+    timeline: dict[tuple[str, str], list[Interval]] = defaultdict(list)
+    for line in sorted(read_lines(path), key=lambda line: line["start"]):
+        own = timeline[line["actor"].partition(".")[0], line["activity"]]
+        own.append((own.pop()[0] if own and own[-1][1] == line["start"] else line["start"], line["end"]))
+    return timeline
+
+
+def _next(intervals: list[Interval], after: float) -> Interval | None:
+    index = bisect.bisect(intervals, (after,))
+    return intervals[index] if index < len(intervals) else None
+
+
+def _ended(group: Group) -> float:
+    return max((timing := each.outcome.info["timing"])["start"] + timing["end"] for each in group.episodes)
+
+
+def _add(history: History, group: Group) -> tuple[Cast, bool]:
+    """Note the group's requests. Gives its scripts, and whether all their waits are known."""
+    prompt = _shared(group)
+    cast, timed = [], []
+    for episode in group.episodes:
+        timing, replies = episode.outcome.info["timing"], list(_replies(episode, prompt))
+        # After a move, only the last worker's requests are known, and its first may be part of a reply.
+        unknown = max(len(replies) - len(timing["turns"]), 0)
+        legs, since, cached = [leg for leg, _ in replies[:unknown]], 0.0, None
+        whole = not unknown
+        for (leg, versions), (asked, first, last, tokens) in zip(replies[unknown:], timing["turns"], strict=False):
+            legs.append(replace(leg, wait=asked - since))
+            times = (timing["start"] + each for each in (asked, first, last))
+            if tokens == leg.tokens:
+                request = Request(group.group_id, next(times), next(times), next(times), prompt, leg, cached, versions)
+                history.requests[timing["worker"]].append(request)
+            since, cached, whole = last, max(versions), whole and tokens == leg.tokens
+        rows = [each for each in episode.segments if (each.advantages if history.skips else each.loss_mask).any()]
+        learned = sum(len(each.tokens) for each in rows) - prompt * bool(rows)
+        outcome = episode.outcome
+        reward = None if outcome.reward is None else outcome.reward - outcome.rewards.get("length_penalty", 0.0)
+        bare = Outcome("stop", reward, outcome.rewards)
+        cast.append(Script(prompt, tuple(legs), timing["end"] - since, max(learned, 0), bare))
+        timed.append(whole)
+    return cast, all(timed)
+
+
+def _shared(group: Group) -> int:
+    """The tokens that all members are given before their first reply."""
+    firsts = [episode.segments[0] for episode in group.episodes]
+    length = min(int(np.argmax(np.append(each.versions, 0) != NOT_SAMPLED)) for each in firsts)
+    same = np.all([each.tokens[:length] == firsts[0].tokens[:length] for each in firsts], axis=0)
+    return int(np.argmin(np.append(same, False)))
+
+
+def _replies(episode: Episode, prompt: int) -> Iterator[tuple[Leg, dict[int, int]]]:
+    """Each reply, as yet with no wait, and its tokens by version."""
+    lengths = (turn.tokens for turn in episode.outcome.turns if turn.tokens)
+    for segment in episode.segments:
+        sampled, seen = np.flatnonzero(segment.versions != NOT_SAMPLED), prompt
+        while len(sampled):
+            places, sampled = np.split(sampled, [next(lengths, len(sampled))])
+            start = int(places[0])
+            versions, counts = np.unique(segment.versions[places], return_counts=True)
+            leg = Leg(0.0, max(start - prompt, 0), max(start - seen, 0), len(places))
+            yield leg, dict(zip(versions.tolist(), counts.tolist(), strict=True))
+            seen = start + len(places)

@@ -1,0 +1,332 @@
+"""The real store under a virtual clock, between a simulated learner and simulated workers.
+
+Admission, pacing, seats, the choice of worker and moves are the store's own decisions. Only seconds are modelled.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from offbeat.analysis.plan.costs import Costs
+from offbeat.analysis.plan.engine import Engine, Play
+from offbeat.analysis.plan.history import WARM_UP
+from offbeat.analysis.plan.layout import Layout
+from offbeat.analysis.plan.workload import Cast, Workload, learner_tokens
+from offbeat.errors import OffbeatError
+from offbeat.experience.config import GroupConfig
+from offbeat.experience.messages import Assignment, Progress, Report, Sampling, Span
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.records import Prompt
+from offbeat.experience.store import Store
+
+_EPISODES = 4000  # counted in one prediction, if steps are small; its noise is then about 2%
+_FEWEST_STEPS, _MOST_STEPS = 3, 200
+
+
+@dataclass(frozen=True)
+class Prediction:
+    layout: Layout
+    step_seconds: float
+    tokens_per_second: float  # trained
+    mean_lag: float
+    max_lag: int
+    learner_idle: float
+    rollout_idle: float  # the share of the time that an engine has no sequence
+    in_environment: float  # episodes that wait for an environment or a reward, on average
+    dropped: float  # the share of groups
+    moves: float  # of groups between workers, a step
+
+
+@dataclass
+class _Totals:
+    """Over the counted steps."""
+
+    steps: float = 0
+    seconds: float = 0
+    tokens: float = 0
+    lag: float = 0
+    learner_busy: float = 0
+    rollout_busy: float = 0
+    waits: float = 0
+    dropped: float = 0
+    moves: float = 0
+
+    def add(self, other: _Totals, sign: int) -> None:
+        for each in fields(self):
+            setattr(self, each.name, getattr(self, each.name) + sign * getattr(other, each.name))
+
+
+def predict(workload: Workload, costs: Costs, layout: Layout, episodes: int = _EPISODES) -> Prediction:
+    """The steady state or, if the layout has `steps`, the mean of runs of that length without their first steps."""
+    wanted = min(max(episodes // (layout.groups_per_step * layout.group_size), _FEWEST_STEPS), _MOST_STEPS)
+    if layout.steps is None:
+        wave = layout.max_staleness + 1  # steps that are admitted together at the start, and long after keep that beat
+        skipped = max(min(WARM_UP, wanted), min(wave, _MOST_STEPS))
+        ends = [skipped + (math.ceil(wanted / wave) * wave if wave < _MOST_STEPS else _MOST_STEPS)]
+    else:
+        skipped = min(WARM_UP, layout.steps - 1)
+        ends = [layout.steps] * math.ceil(wanted / (layout.steps - skipped))
+    total, max_lag = _Totals(), 0
+    for seed, end in enumerate(ends):
+        simulation = _Simulation(workload, costs, layout, seed)
+        total.add(simulation.run_to(skipped), -1)
+        simulation.max_lag = 0
+        total.add(simulation.run_to(end), 1)
+        max_lag = max(max_lag, simulation.max_lag)
+    seconds = max(total.seconds, 1e-9)
+    return Prediction(
+        layout,
+        step_seconds=seconds / total.steps,
+        tokens_per_second=total.tokens / seconds,
+        mean_lag=abs(round(total.lag / max(total.tokens, 1), 6)),
+        max_lag=max_lag,
+        learner_idle=max(1 - total.learner_busy / seconds, 0.0),
+        rollout_idle=max(1 - total.rollout_busy / seconds / layout.rollout_workers, 0.0),
+        in_environment=total.waits / seconds,
+        dropped=total.dropped / (total.dropped + total.steps * layout.groups_per_step),
+        moves=total.moves / total.steps,
+    )
+
+
+class _Worker:
+    def __init__(self, name: str, engine: Engine) -> None:
+        self.name, self.engine = name, engine
+        self.groups: dict[int, int] = {}  # unfinished episodes, by group id
+        self.waiting = self.head = 0
+        self.progress: list[Progress] = []
+        self.returned: list[int] = []
+        self.held: list[Assignment] = []  # while it drains
+        self.wake = math.inf  # when its engine's next reply ends
+        self.reporting = self.fetching = False
+
+
+class _Simulation:
+    def __init__(self, workload: Workload, costs: Costs, layout: Layout, seed: int) -> None:
+        self.max_lag = 0
+        self._workload, self._costs, self._layout, self._chance = workload, costs, layout, random.Random(seed)
+        config = GroupConfig(
+            group_size=layout.group_size,
+            groups_per_step=layout.groups_per_step,
+            max_staleness=layout.max_staleness,
+            on_deadline=layout.on_deadline,
+            advantage="centred",
+            filter_equal=layout.filter_equal,
+            filter_by=layout.filter_by,
+        )
+        prompts = (Prompt("simulated", 0, index) for index in itertools.count())
+        self._store = Store([PolicyQueue(config, layout.steps or 2**30)], prompts, Sampling(), pacing=layout.pacing)
+        self._now, self._order, self._totals = 0.0, itertools.count(), _Totals()
+        self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._plays: dict[int, list[Play]] = {}
+        self._homes: dict[int, _Worker] = {}
+        self._step, self._seated = 0, 0
+        self._pending: list[Cast] = []  # seated, and not yet given to the learner
+        self._taking, self._learning = True, False
+        self._workers: dict[str, _Worker] = {}
+        for name in (f"rollout-{index}" for index in range(layout.rollout_workers)):
+            self._workers[name] = _Worker(name, Engine(costs, layout.concurrency, layout.keep_cache))
+            self._store.join(name, layout.concurrency)
+            self._store.report(name, Report((0,)))
+        self._store.admitting = True
+        self._take()
+
+    def run_to(self, steps: int) -> _Totals:
+        """Go on until so many steps are trained. Returns the totals since the start."""
+        while self._step < steps:
+            if self._store.failure or not self._events:
+                raise OffbeatError(f"The simulated run stops at step {self._step}. {self._store.failure or ''}")
+            self._now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        for worker in self._workers.values():
+            worker.engine.advance(self._now)
+        totals = self._totals
+        totals.steps, totals.seconds = steps, self._now
+        totals.rollout_busy = sum(worker.engine.busy for worker in self._workers.values())
+        return totals
+
+    def _after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._events, (self._now + seconds, next(self._order), action, arguments))
+
+    # The controller and the learner. Half of a handover is the way to the store, and half the way from it.
+
+    def _take(self) -> None:
+        for group in self._store.take(self._step):
+            plays = self._plays[group.group_id]
+            self._pending.append([play.script for play in plays])
+            self._seated += 1
+            for play in plays:
+                self._totals.tokens += play.script.tokens
+                self._totals.lag += self._step * play.script.tokens - play.versions
+                self.max_lag = max(self.max_lag, 0 if play.oldest is None else self._step - play.oldest)
+        self._taking = self._seated < self._layout.groups_per_step
+        self._deliver()
+        if self._pending and not self._learning and (self._layout.stream or not self._taking):
+            self._learning = True
+            self._after(self._costs.handover / 2, self._learn)
+
+    def _learn(self) -> None:
+        costs, layout = self._costs, self._layout
+        if self._pending:
+            tokens = learner_tokens(self._pending, layout.learner_workers, layout.share_prefixes)
+            self._pending = []
+            self._work(costs.learner_batch + costs.learner_token * tokens, self._learn)
+        elif self._taking:
+            self._learning = False
+        else:
+            self._after(costs.commit, self._update)
+
+    def _update(self) -> None:
+        costs, layout, groups = self._costs, self._layout, self._store.closing(self._step)
+        self._store.committed(self._step, groups)
+        self._store.changes()
+        self._deliver()
+        casts = {group.group_id: [play.script for play in self._plays.pop(group.group_id, [])] for group in groups}
+        trained = [casts[group.group_id] for group in groups if not group.dropped]
+        self._totals.dropped += len(groups) - len(trained)
+        gradients = costs.update_token * learner_tokens(trained, layout.learner_workers, layout.share_prefixes)
+        self._work(gradients + (costs.update + costs.publish) / layout.learner_workers, self._publish)
+
+    def _work(self, seconds: float, then: Callable[[], None]) -> None:
+        self._totals.learner_busy += seconds
+        self._after(seconds, then)
+
+    def _publish(self) -> None:
+        self._step, self._seated, self._learning = self._step + 1, 0, False
+        self._store.announce(self._step)
+        for worker in self._workers.values():
+            self._obey(worker)
+        self._after(self._costs.handover / 2, self._take)
+
+    # Rollout workers
+
+    def _deliver(self) -> None:
+        for name in sorted(self._store.news()):
+            self._obey(self._workers[name])
+
+    def _obey(self, worker: _Worker) -> None:
+        orders = self._store.orders(worker.name)
+        worker.head = orders.heads[0]
+        worker.engine.advance(self._now)
+        worker.held += orders.assignments
+        if self._layout.partial or worker.head == worker.engine.version:
+            self._begin_held(worker)
+        for group_id in [*orders.cancelled, *orders.recalled]:
+            self._give_up(worker, group_id)
+        worker.returned += orders.recalled
+        if orders.cancelled or orders.recalled:
+            self._report_soon(worker)
+        self._follow(worker)
+        self._rearm(worker)
+
+    def _begin_held(self, worker: _Worker) -> None:
+        held, worker.held = worker.held, []
+        for assignment in held:
+            self._begin(worker, assignment)
+
+    def _begin(self, worker: _Worker, assignment: Assignment) -> None:
+        group_id = assignment.group_id
+        self._homes[group_id], worker.groups[group_id] = worker, len(assignment.episodes)
+        if group_id not in self._plays:
+            cast = self._workload.draw(self._chance, self._layout.group_size)
+            self._plays[group_id] = [Play(each, group_id, k, assignment.deadline) for k, each in enumerate(cast)]
+            for play in self._plays[group_id]:
+                self._wait(worker, play)
+            return
+        self._totals.moves += 1
+        for play in [self._plays[group_id][each.member] for each in assignment.episodes]:
+            play.cached = None
+            if play.waiting:
+                worker.waiting += 1
+            else:
+                self._go_on(worker, play)
+
+    def _give_up(self, worker: _Worker, group_id: int) -> None:
+        worker.held = [each for each in worker.held if each.group_id != group_id]
+        if worker.groups.pop(group_id, None) is None:
+            return
+        del self._homes[group_id]
+        worker.engine.withdraw(group_id)
+        for play in self._plays[group_id]:
+            worker.waiting -= play.waiting
+            if play.newest >= 0 and not play.done:  # its last token tells the store which workers may go on with it
+                token = Span(0, np.zeros(1, np.int32), np.zeros(1, np.float32), np.full(1, play.newest, np.int32))
+                worker.progress.append(Progress(group_id, play.member, [token]))
+
+    def _wait(self, worker: _Worker, play: Play) -> None:
+        legs = play.script.legs
+        if not (seconds := legs[play.leg].wait if play.leg < len(legs) else play.script.last_wait):
+            return self._go_on(worker, play)
+        play.waiting = True
+        worker.waiting += 1
+        self._totals.waits += seconds
+        self._after(seconds, self._answered, play)
+        if sum(worker.groups.values()) >= self._layout.concurrency:  # with fewer, the store knows that there is room
+            self._report_soon(worker)
+
+    def _answered(self, play: Play) -> None:
+        play.waiting = False
+        if worker := self._homes.get(play.group_id):
+            worker.waiting -= 1
+            worker.engine.advance(self._now)
+            self._go_on(worker, play)
+            self._rearm(worker)
+
+    def _go_on(self, worker: _Worker, play: Play) -> None:
+        if play.leg < len(play.script.legs):
+            return worker.engine.submit(play)
+        play.done = True
+        worker.progress.append(Progress(play.group_id, play.member, outcome=play.script.outcome))
+        worker.groups[play.group_id] -= 1
+        if not worker.groups[play.group_id]:
+            del worker.groups[play.group_id], self._homes[play.group_id]
+            self._follow(worker)
+        self._report_soon(worker)
+
+    def _rearm(self, worker: _Worker) -> None:
+        if (end := worker.engine.next_end) < worker.wake:
+            worker.wake = end
+            heapq.heappush(self._events, (end, next(self._order), self._replied, (worker,)))
+
+    def _replied(self, worker: _Worker) -> None:
+        if worker.wake != self._now:
+            return
+        worker.wake, due = math.inf, worker.engine.next_end <= self._now + 1e-9
+        worker.engine.advance(self._now)
+        for play in worker.engine.finish() if due else ():
+            self._wait(worker, play)
+        self._rearm(worker)
+
+    def _follow(self, worker: _Worker) -> None:
+        draining = worker.groups and not self._layout.partial
+        if worker.head > worker.engine.version and not worker.fetching and not draining:
+            worker.fetching = True
+            self._after(self._costs.fetch, self._adopt, worker)
+
+    def _adopt(self, worker: _Worker) -> None:
+        worker.engine.advance(self._now)
+        worker.engine.update(worker.head)
+        worker.fetching = False
+        self._begin_held(worker)
+        self._rearm(worker)
+        self._after(self._costs.engine_update, self._report_soon, worker)
+
+    def _report_soon(self, worker: _Worker) -> None:
+        if not worker.reporting:
+            worker.reporting = True
+            self._after(self._costs.handover / 2, self._report, worker)
+
+    def _report(self, worker: _Worker) -> None:
+        report = Report((worker.engine.version,), worker.progress, worker.waiting, worker.returned)
+        worker.progress, worker.returned, worker.reporting = [], [], False
+        self._store.report(worker.name, report)
+        if self._taking and self._store.can_take():
+            self._take()
+        self._deliver()

@@ -1,0 +1,116 @@
+"""A group between its admission and its commit, built up from reports."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from offbeat.experience.journal import Admitted, Dropped, Event
+from offbeat.experience.messages import Assignment, Progress, Span
+from offbeat.experience.records import NOT_SAMPLED, DropReason, Episode, Group, Outcome, Segment
+
+_BYTES_PER_TOKEN = 12  # id, log-probability and version
+_MOST_SPANS = 32  # an episode's spans are joined beyond this, since each small array costs more than its tokens
+
+
+class PendingGroup:
+    def __init__(self, admission: Admitted, deadline: int = 0) -> None:
+        self.admission, self.group_id = admission, admission.group_id
+        self.deadline = deadline  # orders the engines' work; each lane's ledger has the one that binds
+        self.episodes = [Progress(admission.group_id, member) for member in range(admission.size)]
+        self.unfinished = admission.size
+        self.worker: str | None = None
+        self.moved = False
+        self.bytes = 0
+        self.lanes: set[int] = set()  # whose logs do not have it yet
+        self.dropped: dict[int, DropReason] = {}  # by lane
+        self.least_versions = [floor or 0 for floor in admission.floors]  # no worker below these may go on with it
+
+    @property
+    def live_lanes(self) -> list[int]:
+        return sorted(self.lanes - self.dropped.keys())
+
+    def absorb(self, progress: Progress) -> None:
+        if self.admission.foreign:  # its model has no versions, and its tokens are as old as their admission
+            for span in progress.spans:
+                span.versions = np.where(span.versions == NOT_SAMPLED, span.versions, self.least_versions[0])
+        episode = self.episodes[progress.member]
+        episode.absorb(progress)
+        if len(episode.spans) > _MOST_SPANS:
+            episode.spans = episode.merged()
+        self.bytes += _BYTES_PER_TOKEN * sum(len(span.tokens) for span in progress.spans)
+        self.unfinished -= progress.outcome is not None
+
+    def note_versions(self, lane_of: Mapping[str, int]) -> None:
+        """Before it goes to another worker."""
+        for span in (span for episode in self.episodes if episode.outcome is None for span in episode.spans):
+            if (lane := lane_of.get(span.role)) is not None:
+                self.least_versions[lane] = int(span.versions.max(initial=self.least_versions[lane]))
+
+    def forget_tokens(self) -> None:
+        self.episodes, self.bytes = [], 0
+
+    def assignment(self) -> Assignment:
+        admission = self.admission
+        unfinished = [self._copy(episode) for episode in self.episodes if episode.outcome is None]
+        return Assignment(admission.group_id, admission.prompt, admission.sampling, self.deadline, unfinished)
+
+    def events(self) -> list[Event]:
+        """What would rebuild it."""
+        endings = [Dropped(self.group_id, reason, lane) for lane, reason in self.dropped.items()]
+        return [self.admission, *map(self._copy, self.episodes), *endings]
+
+    def whole(self) -> Group:
+        """All roles together, as an evaluation scores them."""
+        return self._group(0, [_whole(episode) for episode in self.episodes])
+
+    def part(self, lane: int, roles: Sequence[str]) -> Group:
+        """What a lane trains, with nothing yet in the loss: an episode for each time that one of its roles played."""
+        if "" in roles:
+            return self._group(lane, [_whole(episode) for episode in self.episodes])
+        parts, failures = [], []
+        for episode in self.episodes:
+            spans, outcome = episode.merged(), episode.outcome or _unfinished()
+            if episode.outcome and outcome.reward is None and not any(span.role in roles for span in spans):
+                info = {**outcome.info, "role": roles[0], "episode": episode.member}
+                failures.append(([_segment(replace(_EMPTY, role=roles[0]))], replace(outcome, turns=[], info=info)))
+            for role in roles:
+                if own := [_segment(span) for span in spans if span.role == role]:
+                    ending = outcome.roles.get(role, outcome)
+                    parts.append((own, replace(ending, info={**ending.info, "role": role, "episode": episode.member})))
+        if parts:
+            parts += failures  # they failed before this policy's turn, and are counted
+        else:
+            outcomes = [episode.outcome or _unfinished() for episode in self.episodes]
+            failed = outcomes and all(outcome.reward is None for outcome in outcomes)
+            ending = replace(outcomes[0], turns=[]) if failed else Outcome(DropReason.UNUSED.value, None)
+            parts = [([_segment(replace(_EMPTY, role=roles[0]))], ending)]
+        return self._group(lane, [Episode(member, *part) for member, part in enumerate(parts)])
+
+    def _group(self, lane: int, episodes: list[Episode]) -> Group:
+        admission = self.admission
+        floor, temperature = admission.floors[lane] or 0, admission.sampling.temperature
+        return Group(self.group_id, admission.prompt, floor, temperature, episodes, foreign=admission.foreign)
+
+    @staticmethod
+    def _copy(episode: Progress) -> Progress:
+        return replace(episode, spans=episode.merged(), restarted=False)
+
+
+_EMPTY = Span(0, np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int32))
+
+
+def _unfinished() -> Outcome:
+    return Outcome("unfinished", None)
+
+
+def _whole(episode: Progress) -> Episode:
+    segments = [_segment(span) for span in episode.merged() or [_EMPTY]]
+    return Episode(episode.member, segments, episode.outcome or _unfinished())
+
+
+def _segment(span: Span) -> Segment:
+    mask, advantages = np.zeros(len(span.tokens), bool), np.zeros(len(span.tokens), np.float32)
+    return Segment(span.tokens, span.logprobs, span.versions, mask, advantages, span.role)

@@ -1,0 +1,154 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+app = typer.Typer(
+    help="Asynchronous RL post-training for language models, on Ray.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+RecipeArgument = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name: quickstart.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="Such as learner.lr=1e-6.")]
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+ModelOption = Annotated[str | None, typer.Option(help="The run's source model, if it has moved.")]
+
+
+@app.command()
+def train(recipe: RecipeArgument, overrides: Overrides = None) -> None:
+    """Train a model. The same command resumes."""
+    from offbeat.orchestrator import commands
+
+    try:
+        commands.train(recipe, overrides or [])
+    except KeyboardInterrupt as stop:
+        print("Stopped. The same command resumes the run.", file=sys.stderr)
+        raise typer.Exit(128 + getattr(stop, "number", signal.SIGINT)) from None
+
+
+@app.command()
+def check(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="Print this many rows of each source, as JSON lines.")] = 0,
+) -> None:
+    """Validate a recipe and all that it names. Starts nothing."""
+    from offbeat.orchestrator import commands
+
+    prepared = commands.check(recipe, overrides or [])
+    for dataset, source in zip(prepared.datasets, prepared.order.sources, strict=True):
+        for row in (dataset[int(index)] for index in itertools.islice(source.prompt_ids, rows)):
+            _print_json(vars(row) | ({"source": dataset.name} if len(prepared.datasets) > 1 else {}))
+
+
+@app.command()
+def score(
+    recipe: RecipeArgument,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Rows with a `completion` column.")],
+    overrides: Overrides = None,
+) -> None:
+    """Run the recipe's reward on written completions. Prints a JSON line for each row."""
+    from offbeat.orchestrator import scoring
+
+    errors = []
+    for line in scoring.score(recipe, file, overrides or []):
+        _print_json(line)
+        errors.append(line["error"])
+    if all(errors):
+        raise SystemExit(f"Error: no row got a reward. {errors[0]}")
+
+
+@app.command("eval")
+def evaluate(recipe: RecipeArgument, overrides: Overrides = None) -> None:
+    """Sample and score the recipe's eval sets, with no training. Prints a JSON line for each set."""
+    from offbeat.orchestrator import commands
+
+    for name, metrics in commands.evaluate(recipe, overrides or []).items():
+        _print_json({"set": name, **metrics})
+
+
+@app.command()
+def export(
+    run: RunArgument,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder.")],
+    version: Annotated[int | None, typer.Option(help="By default the newest.")] = None,
+    merge: Annotated[bool, typer.Option("--merge", help="With LoRA: a whole model, not the adapter.")] = False,
+    model: ModelOption = None,
+) -> None:
+    """Write any kept version as a Hugging Face folder."""
+    from offbeat.orchestrator import commands
+
+    print(f"Version {commands.export(run, out, version=version, merge=merge, model=model)} is in {out.absolute()}")
+
+
+@app.command()
+def audit(
+    run: RunArgument,
+    samples: Annotated[
+        int, typer.Option(min=0, help="Episodes whose log-probabilities are recomputed; 0 is all.")
+    ] = 32,
+    model: ModelOption = None,
+) -> None:
+    """Check the promises from a run's files. Exits with 1 if one is broken."""
+    from offbeat.analysis.audit import audit
+    from offbeat.orchestrator.terminal import printable
+
+    result = audit(run, samples=samples, model=model)
+    print(printable(str(result)))
+    raise typer.Exit(0 if result.ok else 1)
+
+
+@app.command()
+def report(
+    run: RunArgument,
+    out: Annotated[Path | None, typer.Option(help="By default report.html in the run folder.")] = None,
+    model: ModelOption = None,
+) -> None:
+    """Write one self-contained HTML page about a finished or running run."""
+    from offbeat.analysis.report import write_report
+
+    print(f"The report is in {write_report(run, out, model)}")
+
+
+@app.command()
+def plan(
+    run: RunArgument,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]", help="Such as rollout.workers=8.")
+    ] = None,
+    devices: Annotated[
+        int | None, typer.Option("--devices", "--gpus", help="Find the best split of this many GPUs, or cores.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Simulate step time, lag and idle time in another layout, with costs fitted from a short run."""
+    from offbeat.analysis.plan import plan, text
+    from offbeat.orchestrator.terminal import printable
+
+    result = plan(run, overrides or [], devices=devices)
+    print(json.dumps(text.as_json(result)) if as_json else printable(text.as_text(result)))
+
+
+def _print_json(fields: dict[str, Any]) -> None:
+    print(json.dumps(fields))
+
+
+def main() -> None:
+    from offbeat.errors import OffbeatError
+    from offbeat.orchestrator.terminal import printable
+
+    try:
+        app()
+    except OffbeatError as error:
+        raise SystemExit(f"Error: {printable(str(error))}") from None

@@ -1,0 +1,1 @@
+"""Where a run is kept: its paths, write-once files and leases."""

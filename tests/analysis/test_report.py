@@ -1,0 +1,387 @@
+"""The report's content and its file. Run folders are written directly, with no Ray."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from offbeat.analysis.report import curves, episodes, timeline, write_report
+from offbeat.analysis.report.sampling import spread
+from offbeat.analysis.report.tokens import pieces
+from offbeat.errors import OffbeatError
+from offbeat.experience.log import Commit, Log, write_table
+from offbeat.experience.records import DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
+from offbeat.experience.schema import to_table
+from offbeat.models.source import fingerprint
+from offbeat.orchestrator.policies import cast
+from offbeat.orchestrator.recipe import load_recipe, to_yaml
+from tests.runs import write_lines
+
+HOSTILE = "</script><!--<img src=x onerror=document.title='run'>$data&amp;"
+
+
+def byte_tokenizer():
+    """A token for each byte, so that every character beyond ASCII is split."""
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tokenizer
+
+
+BYTES = byte_tokenizer()
+
+
+def segment(*spans, trained=True):
+    """A span is (text, version), and version -1 is not sampled."""
+    ids = [BYTES.encode(text).ids for text, _ in spans]
+    versions = np.repeat([version for _, version in spans], list(map(len, ids))).astype(np.int32)
+    sampled = versions >= 0
+    floats = [np.where(sampled, value, 0).astype(np.float32) for value in (-0.25, 1.5)]
+    return Segment(np.concatenate(ids).astype(np.int32), floats[0], versions, sampled & trained, floats[1])
+
+
+def episode(member, reward, *segments, **info):
+    turns = [Turn(int((each.versions >= 0).sum())) for each in segments]
+    rewards = {} if reward is None else {HOSTILE: 0.125}
+    return Episode(member, list(segments), Outcome("stop", reward, rewards, turns, info))
+
+
+def group(group_id, *members, source="sums", dropped=None):
+    return Group(group_id, Prompt(source, 0, group_id), 0, 1.0, list(members), dropped)
+
+
+def empty_run(folder):
+    """A run that has begun. Its source model is `folder/source`, which holds a tokenizer and no real weights."""
+    run, source = folder / "run", folder / "source"
+    run.mkdir()
+    source.mkdir()
+    BYTES.save(str(source / "tokenizer.json"))
+    (source / "config.json").write_text("{}")
+    (source / "model.safetensors").write_text("weights")
+    model = {"name": str(source), "revision": None, "fingerprint": fingerprint(source)}
+    (run / "run.json").write_text(
+        json.dumps({"format_version": 1, "id": "a", "model": model, "sources": [], "fixed": {}})
+    )
+    data = {"train": "train.jsonl", "system_prompt": HOSTILE}
+    recipe = {"model": str(source), "data": data, "reward": "math", "algorithm": {"max_staleness": 2}}
+    (run / "recipe.yaml").write_text(to_yaml(load_recipe(recipe)))
+    return run
+
+
+def varied_run(folder):
+    """Two steps with every kind of episode, two evaluation sets and a lost worker. Every name is hostile."""
+    run = empty_run(folder)
+    log, ask = Log(run / "experience"), ("2+2?", -1)
+    first = group(0, episode(0, 1.0, segment(ask, ("4", 0))), episode(1, 0.0, segment(ask, (HOSTILE, 0))))
+    log.write(Commit(0, [[0]], {}), [first])
+    turns = segment(ask, ("né", 0), ("日本🙂", 1), ("[tool]", -1), ("ok", 1)), segment(("summary", -1), ("4", 1))
+    unscored = episode(1, None, segment(ask, ("?", 1), trained=False), error=HOSTILE)
+    second = group(1, episode(0, 0.5, *turns, prompt="2+2?", completion="as logged"), unscored, source=HOSTILE)
+    late = group(2, episode(0, None, segment(ask, trained=False)), dropped=DropReason.DEADLINE)
+    log.write(Commit(1, [[1]], {}), [second, late])
+    for name, reward in ("test", 0.25), ("<b>hard", 0.75):
+        path = run / "eval" / name / "version-000002.parquet"
+        scored = group(0, episode(0, reward, segment(ask, ("5", 2), trained=False)))
+        write_table(path, to_table([scored], None, "evaluated"))
+        scores = {"set": name, "version": 2, "reward": reward, "pass@1": 0.0, "pass@4": 0.5}
+        write_lines(path.with_suffix(".json"), [scores])
+    lines = [{"step": 0, "reward": 0.5, "lag/max": 0}, {"step": 1, "reward": 0.25, f"rewards/{HOSTILE}": 0.125}]
+    write_lines(run / "metrics.jsonl", [line | {"sync/bytes": 1000, "sync/dense_bytes": 50_000} for line in lines])
+    work = [("rollout", "generate", 100, 150), ("learner", "train", 150, 200)]
+    write_lines(run / "timeline.jsonl", [stretch(*each) for each in work])
+    write_lines(run / "events.jsonl", [{"time": 175, "event": "lost", "actor": "rollout-0", "message": HOSTILE}])
+    return run
+
+
+def several_run(folder):
+    """`player` plays white and black. `critic` and the frozen `referee` have another tokenizer, of whole words."""
+    run, words = empty_run(folder), folder / "words"
+    shutil.copytree(folder / "source", words)
+    (words / "config.json").write_text("{ }")
+    Tokenizer(models.WordLevel({"judge": 0, "good": 1, "foul": 2}, "judge")).save(str(words / "tokenizer.json"))
+    entries = {
+        "player": {"roles": ["white", "black"]},
+        "critic": {"model": str(words), "algorithm": {"max_staleness": 1}},
+        "referee": {"model": str(words), "frozen": True},
+    }
+    recipe = load_recipe(run / "recipe.yaml", [f"policies={json.dumps(entries)}"])
+    (run / "recipe.yaml").write_text(to_yaml(recipe))
+    identity, known = json.loads((run / "run.json").read_text()), {}
+    for policy in cast(recipe):
+        source = policy.recipe.model.name
+        model = {"name": source, "revision": None, "fingerprint": fingerprint(Path(source))}
+        known[policy.name] = {"frozen": policy.frozen, "model": model}
+        if not policy.frozen:
+            (own := run / "policies" / policy.name).mkdir(parents=True)
+            (own / "run.json").write_text(json.dumps(identity | {"model": model, "policy": {"name": policy.name}}))
+            (own / "recipe.yaml").write_text(to_yaml(policy.recipe))
+    (run / "run.json").write_text(json.dumps(identity | {"policies": known}))
+
+    def said(role, word):
+        return replace(segment(("a", -1), ("a", 0)), tokens=np.array([0, word], np.int32), role=role)
+
+    cast_of = {"white": "player", "black": "player", "critic": "critic", "referee": "referee"}
+    white, black = (replace(segment((f"{role}?", -1), ("e4", 0)), role=role) for role in ("white", "black"))
+    game = group(0, episode(0, 1.0, white, role="white", episode=0), episode(1, 0.0, black, role="black", episode=0))
+    Log(run / "policies/player/experience", cast_of).write(Commit(0, [[0]], {}), [game])
+    judged = group(1, episode(0, 0.5, said("critic", 1), role="critic", episode=1, completion="as logged"))
+    silent = group(0, episode(0, None, replace(segment(("", -1)), role="critic")), dropped=DropReason.UNUSED)
+    Log(run / "policies/critic/experience", cast_of).write(Commit(0, [[1]], {}), [judged, silent])
+    path = run / "eval/test/version-000003.parquet"
+    whole = group(-1, episode(0, 0.5, white, said("referee", 2), said("critic", 1), completion="as logged"))
+    write_table(path, to_table([whole], None, "evaluated", cast_of))
+    write_lines(path.with_suffix(".json"), [{"version": 3, "reward": 0.5, "rewards/roles/white": 0.75}])
+    roles = {"roles/white/reward": 1.0, "roles/black/reward": 0.0}
+    write_lines(run / "policies/player/metrics.jsonl", [{"step": step, "reward": 0.5, **roles} for step in (0, 1)])
+    line = {"step": 0, "reward": 0.125, "dropped": 5, "dropped/unused": 4, "teacher/kl": 0.25}
+    write_lines(run / "policies/critic/metrics.jsonl", [line])
+    change = {"event": "changed", "policy": "player", "key": "algorithm.max_staleness", "old": 5, "step": 1}
+    write_lines(run / "events.jsonl", [change])
+    work = ("rollout", "learner-player", "learner-critic")
+    write_lines(run / "timeline.jsonl", [stretch(role, "train", at, at + 1) for at, role in enumerate(work)])
+    return run
+
+
+def foreign_run(folder):
+    run = empty_run(folder)
+    own, other = (group(index, episode(0, 1.0, segment(("2+2?", -1), ("4", 0)))) for index in (0, 1))
+    Log(run / "experience").write(Commit(0, [[0, 1]], {}), [own, replace(other, foreign=True)])
+    write_lines(run / "metrics.jsonl", [{"step": 0, "reward": 0.5, "foreign/reward": 0.25, "foreign/episodes": 1}])
+    return run
+
+
+def stretch(role, activity, start, end, index=0):
+    return {"actor": f"{role}-{index}", "role": role, "activity": activity, "start": start, "end": end}
+
+
+def content(run, **options):
+    page = write_report(run, **options).read_text()
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', page)[1])
+
+
+def curves_of(report, policy=0):
+    return report["policies"][policy]["curves"]
+
+
+def series(report, title, policy=0):
+    panel = next(each for each in curves_of(report, policy)["panels"] if each["title"] == title)
+    return {each["label"]: each["points"] for each in panel["series"]}
+
+
+def text(items):
+    return "".join(item if isinstance(item, str) else item[0] for item in items if not isinstance(item, int))
+
+
+def test_tokens_keep_their_text_version_and_figures_across_turns_and_contexts(tmp_path):
+    report = content(varied_run(tmp_path))["episodes"]
+    assert report["notes"] == []
+    first, second = report["groups"][0]["episodes"][0]["segments"]
+    assert (text(first["items"]), text(second["items"])) == ("2+2?né日本🙂[tool]ok", "summary4")
+    assert first["items"][:4] == ["2+2?", ["n", 0, -0.25, 1.5], ["", 0, -0.25, 1.5], ["é", 0, -0.25, 1.5]]
+    assert [item[1] for item in first["items"] if isinstance(item, list)] == [0] * 3 + [1] * 12
+
+
+def test_every_evaluation_set_has_its_curves(tmp_path):
+    assert series(content(varied_run(tmp_path)), "Evaluation") == {
+        "<b>hard": [[2, 0.75]],
+        "<b>hard pass@4": [[2, 0.5]],
+        "test": [[2, 0.25]],
+        "test pass@4": [[2, 0.5]],
+    }
+
+
+def spoken(report):
+    """For each group, its policy or set and the text of each of its segments."""
+    return [
+        (
+            each.get("policy") or each["set"],
+            [part.get("text") or text(part["items"]) for own in each["episodes"] for part in own["segments"]],
+        )
+        for each in report["episodes"]["groups"]
+    ]
+
+
+def test_each_policy_has_its_own_curves_and_bound_and_an_unused_group_is_no_loss(tmp_path):
+    report = content(several_run(tmp_path))
+    assert [each["name"] for each in report["policies"]] == ["player", "critic"]
+    assert series(report, "Reward")["white/reward"] == [[0, 1], [1, 1]]
+    assert series(report, "Reward", 1) == {"mean": [[0, 0.125]]}
+    assert [series(report, "Lag", policy)["bound"] for policy in (0, 1)] == [[[0, 5], [1, 2]], [[0, 1]]]
+    assert series(report, "Not trained", 1) == {"dropped groups": [[0, 1]]}
+    assert series(report, "KL to the teacher", 1) == {"mean": [[0, 0.25]]}
+    assert "KL to the teacher" not in [panel["title"] for panel in curves_of(report)["panels"]]
+    assert series(report, "Evaluation", 1) == {"test": [[3, 0.5]], "test white": [[3, 0.75]]}
+    assert report["timeline"]["lanes"] == ["learner-player-0", "learner-critic-0", "rollout-0"]
+
+
+def test_each_row_is_read_with_the_tokenizer_of_its_policy_even_a_frozen_one(tmp_path):
+    report = content(several_run(tmp_path))
+    assert spoken(report) == [
+        ("player", ["white?e4", "black?e4"]),
+        ("critic", ["judge good"]),
+        ("test", ["white?e4", "judge foul", "judge good"]),
+    ]
+    assert report["episodes"]["notes"] == []
+
+
+def test_a_policys_folder_gives_its_own_report_and_takes_its_moved_model(tmp_path):
+    run = several_run(tmp_path)
+    moved = str((tmp_path / "words").rename(tmp_path / "moved"))
+    report = content(run)
+    assert spoken(report) == [("player", ["white?e4", "black?e4"]), ("critic", ["as logged"]), ("test", ["as logged"])]
+    assert "tokenizer was not found" in report["episodes"]["notes"][0]
+    with pytest.raises(OffbeatError, match="--model is for one policy"):
+        write_report(run, model=moved)
+    report = content(run / "policies" / "critic", model=moved)
+    assert spoken(report) == [("critic", ["judge good"]), ("test", ["as logged"])]
+    assert len(report["policies"]) == 1 and len(report["timeline"]["lanes"]) == 3
+    assert (run / "policies" / "critic" / "report.html").exists()
+    alone = shutil.copytree(run / "policies" / "player", tmp_path / "alone")
+    assert spoken(content(alone)) == [("player", ["white?e4", "black?e4"])]
+
+
+def test_foreign_groups_are_marked_and_have_their_curve(tmp_path):
+    report = content(foreign_run(tmp_path))
+    groups = report["episodes"]["groups"]
+    assert [(each["foreign"], text(each["episodes"][0]["segments"][0]["items"])) for each in groups] == [
+        (False, "2+2?4"),
+        (True, "2+2?4"),
+    ]
+    assert series(report, "Reward") == {"mean": [[0, 0.5]], "foreign": [[0, 0.25]]}
+
+
+def test_pieces_keep_spaces_and_byte_fallback_characters():
+    words = ["▁a", "▁b", *(f"<0x{byte:02X}>" for byte in "日한".encode())]
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    assert pieces(tokenizer.decode, [1, 2, 3, 4, 5, 6, 7, 0], [0]) == [" b", "", "", "日", "", "", "한", " a"]
+
+
+def test_a_reply_that_ends_inside_a_character_shows_that():
+    assert pieces(BYTES.decode, BYTES.encode("a日").ids[:-1], []) == ["a", "", "\ufffd"]
+
+
+def test_the_tokenizer_comes_from_the_run_then_a_named_model_and_else_logged_text_is_shown(tmp_path):
+    run = varied_run(tmp_path)
+    moved = (tmp_path / "source").rename(tmp_path / "moved")
+
+    def shown(**options):
+        report = content(run, **options)["episodes"]
+        return report["groups"][0]["episodes"][0]["segments"][-1], " ".join(report["notes"])
+
+    logged, note = shown()
+    assert (logged["items"], logged["text"]) == (["2+2?"], "as logged") and "No tokenizer" in note
+    assert text(shown(model=str(moved))[0]["items"]) == "summary4"
+    shutil.copytree(moved, run / "model")
+    assert text(shown()[0]["items"]) == "summary4"
+    (moved / "model.safetensors").write_text("other weights")
+    with pytest.raises(OffbeatError, match="is not the model"):
+        shown(model=str(moved))
+
+
+def test_torn_lines_missing_keys_and_a_damaged_step_cost_only_themselves(tmp_path):
+    run = varied_run(tmp_path)
+    for name in "metrics", "timeline", "events":
+        with (run / f"{name}.jsonl").open("ab") as file:
+            file.write(b'[]\n{}\n\xff\n{"step": 2, "reward": NaN, "entropy": "x"}\n{"step": 3, "rew')
+    (run / "experience" / "step-000000.parquet").write_bytes(b"PAR1")
+    report = content(run)
+    assert series(report, "Reward") == {"mean": [[0, 0.5], [1, 0.25]]} and series(report, "Entropy") == {}
+    assert report["timeline"]["stretches"] == [[1, "generate", 0, 50, None], [0, "train", 50, 100, None]]
+    assert [each["step"] for each in report["episodes"]["groups"] if "set" not in each] == [1, None]
+    assert report["episodes"]["notes"] == ["These files cannot be read: experience/step-000000.parquet."]
+
+
+def test_the_bound_is_the_one_in_force_at_each_step(tmp_path):
+    run = empty_run(tmp_path)
+    write_lines(run / "metrics.jsonl", [{"step": step} for step in range(4)])
+    change = {"time": 1, "event": "changed", "key": "algorithm.max_staleness", "old": 5, "new": 2, "step": 2}
+    write_lines(run / "events.jsonl", [change])
+    assert series(content(run), "Lag")["bound"] == [[0, 5], [1, 5], [2, 2], [3, 2]]
+
+
+def test_a_long_run_is_averaged_but_keeps_its_one_largest_lag(tmp_path):
+    run = empty_run(tmp_path)
+    lines = ({"step": step, "reward": step % 2, "lag/max": 9 if step == 777 else 1} for step in range(100_000))
+    write_lines(run / "metrics.jsonl", lines)
+    report = content(run)
+    reward = series(report, "Reward")["mean"]
+    assert curves.POINTS / 2 <= len(reward) <= curves.POINTS and {value for _, value in reward} == {0.5}
+    assert [value for _, value in series(report, "Lag")["max"] if value != 1] == [9]
+    assert curves_of(report)["steps"] == 100_000 and "mean of 256 steps" in curves_of(report)["notes"][0]
+
+
+def test_a_long_timeline_keeps_its_busy_time_in_few_bars(tmp_path, monkeypatch):
+    monkeypatch.setattr(timeline, "STRETCHES", 100)
+    run = empty_run(tmp_path)
+    lines = [stretch("learner", "train", 4 * index, 4 * index + 1) for index in range(5000)]
+    write_lines(run / "timeline.jsonl", lines + [stretch("env", "score", 0, 1, index) for index in range(50)])
+    report = content(run)["timeline"]
+    own = [(end - start) * (share or 1) for lane, _, start, end, share in report["stretches"] if lane == 0]
+    assert sum(own) == pytest.approx(5000, rel=0.01) and len(own) <= 100 + timeline.BINS + 1
+    assert len(report["lanes"]) == 1 + timeline.LANES and len(report["notes"]) == 2
+
+
+def test_many_steps_are_sampled_from_first_to_last_within_the_byte_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(episodes, "BYTES", 30_000)
+    run, reply = empty_run(tmp_path), segment(("?", -1), ("x" * 100, 0))
+    for step in range(40):
+        groups = [group(step * 5 + index, episode(0, 1.0, reply), episode(1, 0.0, reply)) for index in range(5)]
+        Log(run / "experience").write(Commit(step, [], {}), groups)
+    report = content(run)["episodes"]
+    assert {0, 19, 39} <= {each["step"] for each in report["groups"]} and "of 40 steps" in report["notes"][0]
+    assert len(json.dumps(report, separators=(",", ":"))) < 35_000
+    assert all(len(each["episodes"]) == 2 for each in report["groups"])
+
+
+def test_a_very_long_episode_shows_its_two_ends_in_little_memory(tmp_path):
+    run, long = empty_run(tmp_path), segment(("日", 0))
+    long = Segment(**{name: np.tile(values, 500_000) for name, values in vars(long).items() if name != "role"})
+    many = episode(1, 0.0, *(segment((f"{index}", -1), ("x", 0)) for index in range(50)))
+    Log(run / "experience").write(Commit(0, [], {}), [group(0, episode(0, 1.0, long), many)])
+    tracemalloc.start()
+    first, second = content(run)["episodes"]["groups"][0]["episodes"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    items = first["segments"][0]["items"]
+    assert items[episodes.TOKENS // 2] == 1_500_000 - episodes.TOKENS and set(text(items)) == {"日"}
+    assert [text(each["items"]) for each in second["segments"]] == [f"{n}x" for n in (0, 1, 2, 3, 46, 47, 48, 49)]
+    assert peak < 15e6  # a Python float for each token would take 36 MB
+
+
+@pytest.mark.parametrize("count", range(9))
+def test_spread_gives_each_item_once(count):
+    assert sorted(spread(range(count))) == list(range(count))
+
+
+def test_only_an_earlier_report_is_replaced(tmp_path):
+    run = empty_run(tmp_path)
+    assert curves_of(content(run))["steps"] == 0
+    write_lines(run / "metrics.jsonl", [{"step": 0}])
+    assert curves_of(content(run))["steps"] == 1
+    assert sorted(path.name for path in run.iterdir()) == ["metrics.jsonl", "recipe.yaml", "report.html", "run.json"]
+    mine = tmp_path / "mine.html"
+    mine.write_text("<!doctype html>\nmine")
+    (tmp_path / "link.html").symlink_to(mine)
+    for out in mine, tmp_path / "link.html", tmp_path, run / "events.jsonl", run / "experience" / "a.html", mine / "a":
+        with pytest.raises(OffbeatError, match=r"--out|Check the path"):
+            write_report(run, out)
+    assert mine.read_text() == "<!doctype html>\nmine"
+    with pytest.raises(OffbeatError, match="not a run folder"):
+        write_report(tmp_path)
+
+
+def test_a_report_imports_neither_torch_nor_ray(tmp_path):
+    code = (
+        "import sys; from offbeat.analysis.report import write_report; write_report(sys.argv[1]); print(*sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, varied_run(tmp_path)], capture_output=True, check=True)
+    assert {b"torch", b"ray", b"transformers", b"tokenizers"} & set(done.stdout.split()) == {b"tokenizers"}
