@@ -11,7 +11,7 @@ from offbeat.actors.env_actor import EnvClient
 from offbeat.actors.model_copy import local_model
 from offbeat.actors.shell import Shell, collect_seldom, import_models
 from offbeat.actors.specs import EngineSpec, RolloutSpec
-from offbeat.experience.messages import Orders, Report
+from offbeat.experience.messages import PollResponse, Report
 from offbeat.experience.waiting import within
 from offbeat.models.chat import Chat
 from offbeat.rollout.engines import choose_engine, open_engine
@@ -58,7 +58,7 @@ class _StoreLine:
     def __init__(self, store: Any, worker: str, lane: int = 0) -> None:
         self._store, self._worker, self._lane = store, worker, lane
 
-    async def poll(self) -> Orders:
+    async def poll(self) -> PollResponse:
         return await self._call("poll", self._worker)
 
     async def report(self, report: Report) -> None:

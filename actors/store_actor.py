@@ -20,7 +20,7 @@ from offbeat.actors.store_files import Disk, PolicyFiles
 from offbeat.experience.config import StoreError
 from offbeat.experience.journal import Journal
 from offbeat.experience.log import Commit, read_table, write_table
-from offbeat.experience.messages import Orders, Report
+from offbeat.experience.messages import PollResponse, Report
 from offbeat.experience.policy_queue import PolicyQueue
 from offbeat.experience.schema import SerializedTable, from_table, to_table
 from offbeat.experience.store import Store
@@ -111,9 +111,9 @@ class StoreActor(Shell):
         self._polls.pop(worker, None)
         self._changed()
 
-    async def poll(self, worker: str) -> Orders:
-        await self._polls.setdefault(worker, Watchers()).until(lambda: self._store.has_orders(worker), _POLL)
-        orders = self._store.orders(worker)
+    async def poll(self, worker: str) -> PollResponse:
+        await self._polls.setdefault(worker, Watchers()).until(lambda: self._store.poll_ready(worker), _POLL)
+        orders = self._store.poll(worker)
         for assignment in orders.assignments:
             assignment.row = self._datasets[assignment.prompt.source][assignment.prompt.prompt_id].to_json()
         return orders
@@ -149,7 +149,7 @@ class StoreActor(Shell):
         self._changed()
 
     async def take(self, step: int, policy: int = 0) -> Taken:
-        store, ledger = self._store, self._store.lanes[policy].ledger
+        store, ledger = self._store, self._store.queues[policy].ledger
         while not (groups := store.take(step, policy)) and ledger.step == step and not store.exhausted(policy):
             if not ledger.outstanding:
                 store.announce(step, policy)  # a loop that holds versions back must not wait for groups that need them
@@ -178,9 +178,9 @@ class StoreActor(Shell):
         await asyncio.gather(
             *self._evaluations.values()
         )  # the learner is never more than a step past what is evaluated
-        groups, files = self._store.closing(commit.step, policy), self._files[policy]
+        groups, files = self._store.to_commit(commit.step, policy), self._files[policy]
         given = sorted(group_id for batch in commit.batches for group_id in batch)
-        is_open = self._store.lanes[policy].ledger.step <= commit.step
+        is_open = self._store.queues[policy].ledger.step <= commit.step
         if is_open or given != sorted(group.group_id for group in groups if not group.dropped):
             raise StoreError(
                 f"Step {commit.step}: the learner was not given each of the step's groups once. In the loop, pass "
@@ -201,7 +201,7 @@ class StoreActor(Shell):
         self._changed()
 
     async def summary(self, step: int, policy: int = 0) -> Summary:
-        files, lane = self._files[policy], self._store.lanes[policy]
+        files, lane = self._files[policy], self._store.queues[policy]
         groups = await files.groups(step)
         link = files.chain.link(step + 1) or files.chain.link(step + 1, anchor=True)
         metrics: dict[str, float] = {
@@ -222,7 +222,7 @@ class StoreActor(Shell):
 
     async def conclude(self, policy: int = 0) -> None:
         """A policy has had its last step: log the groups that were dropped after it."""
-        if dropped := self._store.closing(None, policy):
+        if dropped := self._store.to_commit(None, policy):
             await self._disk.write(lambda: self._files[policy].log.write_dropped(dropped))
             self._store.committed(None, dropped, policy)
         await self._flush(snapshot=True)
@@ -276,7 +276,7 @@ class StoreActor(Shell):
     # The learner
 
     async def groups(self, step: int, group_ids: list[int], policy: int = 0) -> SerializedTable:
-        by_id = self._store.lanes[policy].groups
+        by_id = self._store.queues[policy].groups
         if group_ids[0] not in by_id:
             by_id = {group.group_id: group for group in await self._files[policy].groups(step)}
         return SerializedTable(to_table([by_id[group_id] for group_id in group_ids], step))
@@ -321,12 +321,12 @@ class StoreActor(Shell):
             await self._disk.write(lambda: self._journal.write(events, snapshot))
 
     def _changed(self) -> None:
-        if self._first_admission is None and any(lane.ledger.admitted for lane in self._store.lanes):
+        if self._first_admission is None and any(lane.ledger.admitted for lane in self._store.queues):
             self._first_admission = time.monotonic()
         if self._store.failure:
             self._fail(self._store.failure)
         self._watchers.wake()
-        news, heads = self._store.news(), self._store.heads
+        news, heads = self._store.pop_notified(), self._store.heads
         for worker in self._polls.keys() & news if heads == self._told else self._polls:
             self._polls[worker].wake()
         self._told = heads

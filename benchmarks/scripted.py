@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offbeat.experience.messages import Assignment, Orders, Progress, Report, Span
+from offbeat.experience.messages import Assignment, PollResponse, Progress, Report, Span
 from offbeat.experience.records import NOT_SAMPLED, Outcome, Turn
 from offbeat.orchestrator.preparation import Prepared, prepare
 from offbeat.orchestrator.recipe import load_recipe
@@ -85,7 +85,7 @@ class ScriptedWorker:
     def __init__(self, store: Any, name: str, script: Script) -> None:
         self._store, self._name, self._script = store, name, script
         self._version = 0
-        self._orders: asyncio.Queue[Orders] = asyncio.Queue()
+        self._orders: asyncio.Queue[PollResponse] = asyncio.Queue()
         self._groups: deque[tuple[int, int]] = deque()  # id, tokens so far
 
     async def run(self) -> None:
@@ -110,7 +110,7 @@ class ScriptedWorker:
                     self._groups.append((group_id, stop))
             await self._store.report.remote(self._name, Report((self._version,), news, returned=returned))
 
-    async def _obey(self, orders: Orders) -> list[int]:
+    async def _obey(self, orders: PollResponse) -> list[int]:
         """Returns the groups that it gives back."""
         self._groups.extend((each.group_id, _sampled(each)) for each in orders.assignments)
         if orders.recalled:

@@ -23,7 +23,7 @@ class Worker:
     capacity: int  # episodes
     foreign: bool = False  # it runs another model, and follows no version
     versions: tuple[int, ...] | None = None  # by lane; unknown until its first report
-    flights: dict[int, PendingGroup] = field(default_factory=dict)  # assigned and unfinished
+    groups: dict[int, PendingGroup] = field(default_factory=dict)  # assigned and unfinished
     episodes: int = 0  # their unfinished ones
     waiting: int = 0  # of those, the ones that leave the engine room
     held: int = 0  # groups that are kept for it until it has updated
@@ -47,7 +47,7 @@ class LoadBalancer:
         self.workers: dict[str, Worker] = {}
         self.moves = 0
         self.held = 0  # of all workers
-        self.told: set[str] = set()  # workers with new assignments, cancels or recalls; `Store.news` empties it
+        self.notified: set[str] = set()  # workers with new assignments, cancels or recalls; `Store.news` empties it
         self._with_room: dict[str, Worker] = {}
         self._idle: dict[str, Worker] = {}
         self._moving: set[int] = set()  # groups that were recalled, and are not yet back
@@ -61,21 +61,21 @@ class LoadBalancer:
             else:
                 index.pop(worker.name, None)
 
-    def assign(self, flight: PendingGroup, worker: Worker) -> None:
-        flight.worker = worker.name
-        worker.flights[flight.group_id] = flight
-        worker.episodes += flight.unfinished
-        worker.assignments.append(flight.assignment())
-        self.told.add(worker.name)
+    def assign(self, pending: PendingGroup, worker: Worker) -> None:
+        pending.worker = worker.name
+        worker.groups[pending.group_id] = pending
+        worker.episodes += pending.unfinished
+        worker.assignments.append(pending.assignment())
+        self.notified.add(worker.name)
         self.note(worker)
 
-    def release(self, flight: PendingGroup) -> Worker | None:
+    def release(self, pending: PendingGroup) -> Worker | None:
         """Take a group off its worker, which is returned."""
-        worker, flight.worker = self.workers.get(flight.worker or ""), None
-        self._moving.discard(flight.group_id)
+        worker, pending.worker = self.workers.get(pending.worker or ""), None
+        self._moving.discard(pending.group_id)
         if worker is not None:
-            del worker.flights[flight.group_id]
-            worker.episodes -= flight.unfinished
+            del worker.groups[pending.group_id]
+            worker.episodes -= pending.unfinished
             self.note(worker)
         return worker
 
@@ -83,9 +83,9 @@ class LoadBalancer:
         worker.held += groups
         self.held += groups
 
-    def lightest(self, flight: PendingGroup) -> Worker | None:
+    def least_loaded(self, pending: PendingGroup) -> Worker | None:
         """The least loaded worker that has room, and may go on with this group."""
-        versions, foreign = flight.least_versions, flight.admission.foreign
+        versions, foreign = pending.least_versions, pending.admission.foreign
         able = (worker for worker in self._with_room.values() if worker.can_sample(versions, foreign))
         return min(able, key=lambda worker: worker.load, default=None)
 
@@ -108,17 +108,17 @@ class LoadBalancer:
             if load + size < worker.capacity:
                 heapq.heappush(heap, (load + size, turn, worker))
 
-    def relieve(self, worker: Worker, heads: Sequence[int]) -> None:
+    def rebalance(self, worker: Worker, heads: Sequence[int]) -> None:
         """For an idle worker, recall the most urgent group that is at most half this one's load. Each moves once."""
         if len(self._idle) <= len(self._moving) or worker.load <= _CROWDED * worker.capacity:
             return
         if self.held or not any(idle.can_sample(heads, worker.foreign) for idle in self._idle.values()):
             return
-        load = worker.load - sum(each.unfinished for each in worker.flights.values() if each.group_id in self._moving)
-        movable = (each for each in worker.flights.values() if not each.moved and 2 * each.unfinished <= load)
-        if flight := min(movable, key=lambda each: (each.deadline, each.group_id), default=None):
-            flight.moved = True
+        load = worker.load - sum(each.unfinished for each in worker.groups.values() if each.group_id in self._moving)
+        movable = (each for each in worker.groups.values() if not each.moved and 2 * each.unfinished <= load)
+        if pending := min(movable, key=lambda each: (each.deadline, each.group_id), default=None):
+            pending.moved = True
             self.moves += 1
-            self._moving.add(flight.group_id)
-            worker.recalled.append(flight.group_id)
-            self.told.add(worker.name)
+            self._moving.add(pending.group_id)
+            worker.recalled.append(pending.group_id)
+            self.notified.add(worker.name)

@@ -40,7 +40,7 @@ class Admitted:
 class Dropped:
     group_id: int
     reason: DropReason
-    lane: int = 0
+    policy_index: int = 0
 
 
 Event = Admitted | Progress | Dropped
@@ -94,8 +94,11 @@ def _encode(events: Sequence[Event]) -> bytes:
             fields = {**vars(event), "spans": [], "outcome": event.outcome}
             rows.append(({"kind": "progress", **fields}, nothing))
             rows += [({"kind": "span", "segment": span.segment, "role": span.role}, span) for span in event.merged()]
+        elif isinstance(event, Dropped):
+            fields = {"group_id": event.group_id, "reason": event.reason, "lane": event.policy_index}
+            rows.append(({"kind": "dropped", **fields}, nothing))
         else:
-            rows.append(({"kind": type(event).__name__.lower(), **asdict(event)}, nothing))
+            rows.append(({"kind": "admitted", **asdict(event)}, nothing))
     columns = {name: list_column([getattr(span, name) for _, span in rows], kind) for name, kind in _ARRAYS.items()}
     table = pa.table(
         {"event": pa.array([json.dumps(fields, default=vars) for fields, _ in rows], pa.large_string()), **columns}

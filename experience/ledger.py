@@ -21,9 +21,9 @@ class Ledger:
         self.max_staleness = max_staleness
         self.last_step = steps - 1
         self.step = step  # the one whose seats are being filled
-        self.free = groups_per_step  # its empty seats
+        self.free_slots = groups_per_step  # its empty seats
         self.admitted = 0
-        self.seated = 0
+        self.placed = 0
         self.dropped: Counter[str] = Counter()
         self._deadlines: dict[int, int] = {}  # of every unseated group
         self._due: Counter[int] = Counter()
@@ -39,7 +39,7 @@ class Ledger:
         return len(self._finished)
 
     @property
-    def can_seat(self) -> bool:
+    def can_place(self) -> bool:
         """Whether the finished group that is due first leaves a seat for every group that is due before it."""
         if not self._finished:
             return False
@@ -74,27 +74,27 @@ class Ledger:
         self._release(group_id)
         self.dropped[reason] += 1
 
-    def seat(self) -> int | None:
+    def place(self) -> int | None:
         """Seat the finished group that is due first, if the rule allows. A full step opens the next one."""
-        if not self.can_seat:
+        if not self.can_place:
             return None
         _, group_id = heapq.heappop(self._finished)
         self._release(group_id)
-        self.seated += 1
-        self.free -= 1
-        if not self.free:
+        self.placed += 1
+        self.free_slots -= 1
+        if not self.free_slots:
             self.close()
         return group_id
 
     def close(self) -> None:
         """Open the next step. Only a run that is out of prompts closes one that has seats left."""
-        assert not self.free or not self._deadlines
+        assert not self.free_slots or not self._deadlines
         self.step += 1
-        self.free = self.groups_per_step
+        self.free_slots = self.groups_per_step
 
     def blocker(self) -> int | None:
         """An unfinished group for which the step holds a seat that a finished one could fill."""
-        if not self._finished or self.can_seat:
+        if not self._finished or self.can_place:
             return None
         return min((self._deadlines[group_id], group_id) for group_id in self._unfinished)[1]
 
@@ -103,7 +103,7 @@ class Ledger:
         slack, due = [], 0
         for step in sorted({*self._due, *also}):
             due += self._due[step]
-            slack.append((step, self.free + (step - self.step) * self.groups_per_step - due))
+            slack.append((step, self.free_slots + (step - self.step) * self.groups_per_step - due))
         return slack
 
     def _release(self, group_id: int) -> None:

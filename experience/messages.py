@@ -89,7 +89,7 @@ class Assignment:
 
 
 @dataclass
-class Orders:
+class PollResponse:
     """The store's answer to a worker's poll. It assigns only what the worker's reported versions may sample."""
 
     heads: tuple[int, ...]  # the newest announced version of each trained policy

@@ -16,7 +16,7 @@ _MEMORY = 6  # openings; with fewer, a run of quick groups would narrow the wind
 
 class Pacer:
     def __init__(self, groups_per_step: int, max_staleness: int) -> None:
-        self._seats, self._widest = groups_per_step, groups_per_step * (max_staleness + 1)
+        self._slots, self._widest = groups_per_step, groups_per_step * (max_staleness + 1)
         self._unfinished: deque[float] = deque(maxlen=_MEMORY)
         self._cuts: deque[float] = deque(maxlen=max_staleness)  # of the window at each opening, the latest first
         self._width = float(self._widest)
@@ -34,7 +34,7 @@ class Pacer:
     def opened(self, unfinished: int) -> None:
         self._unfinished.append(unfinished + self._withheld(unfinished))
         # It narrows slowly: the groups of a start all end together, and look like time to spare.
-        width = min(max(self._seats + max(self._unfinished), self._width - self._seats / 2), self._widest)
+        width = min(max(self._slots + max(self._unfinished), self._width - self._slots / 2), self._widest)
         self._cuts.appendleft(max(self._width - width, 0.0))
         self._width = width
 
@@ -42,6 +42,6 @@ class Pacer:
         """How many more would be unfinished, had the window not been narrowing while these were admitted."""
         withheld = 0.0
         for cut in self._cuts:
-            share = min(unfinished / (self._seats - cut), 1.0)
-            withheld, unfinished = withheld + share * cut, unfinished - share * (self._seats - cut)
+            share = min(unfinished / (self._slots - cut), 1.0)
+            withheld, unfinished = withheld + share * cut, unfinished - share * (self._slots - cut)
         return withheld

@@ -24,13 +24,13 @@ class PendingGroup:
         self.worker: str | None = None
         self.moved = False
         self.bytes = 0
-        self.lanes: set[int] = set()  # whose logs do not have it yet
+        self.uncommitted: set[int] = set()  # whose logs do not have it yet
         self.dropped: dict[int, DropReason] = {}  # by lane
         self.least_versions = [floor or 0 for floor in admission.floors]  # no worker below these may go on with it
 
     @property
-    def live_lanes(self) -> list[int]:
-        return sorted(self.lanes - self.dropped.keys())
+    def live_policies(self) -> list[int]:
+        return sorted(self.uncommitted - self.dropped.keys())
 
     def absorb(self, progress: Progress) -> None:
         if self.admission.foreign:  # its model has no versions, and its tokens are as old as their admission
@@ -43,11 +43,11 @@ class PendingGroup:
         self.bytes += _BYTES_PER_TOKEN * sum(len(span.tokens) for span in progress.spans)
         self.unfinished -= progress.outcome is not None
 
-    def note_versions(self, lane_of: Mapping[str, int]) -> None:
+    def note_versions(self, index_of_role: Mapping[str, int]) -> None:
         """Before it goes to another worker."""
         for span in (span for episode in self.episodes if episode.outcome is None for span in episode.spans):
-            if (lane := lane_of.get(span.role)) is not None:
-                self.least_versions[lane] = int(span.versions.max(initial=self.least_versions[lane]))
+            if (policy_index := index_of_role.get(span.role)) is not None:
+                self.least_versions[policy_index] = int(span.versions.max(initial=self.least_versions[policy_index]))
 
     def forget_tokens(self) -> None:
         self.episodes, self.bytes = [], 0
@@ -59,17 +59,17 @@ class PendingGroup:
 
     def events(self) -> list[Event]:
         """What would rebuild it."""
-        endings = [Dropped(self.group_id, reason, lane) for lane, reason in self.dropped.items()]
+        endings = [Dropped(self.group_id, reason, policy_index) for policy_index, reason in self.dropped.items()]
         return [self.admission, *map(self._copy, self.episodes), *endings]
 
     def whole(self) -> Group:
         """All roles together, as an evaluation scores them."""
         return self._group(0, [_whole(episode) for episode in self.episodes])
 
-    def part(self, lane: int, roles: Sequence[str]) -> Group:
+    def part(self, policy_index: int, roles: Sequence[str]) -> Group:
         """What a lane trains, with nothing yet in the loss: an episode for each time that one of its roles played."""
         if "" in roles:
-            return self._group(lane, [_whole(episode) for episode in self.episodes])
+            return self._group(policy_index, [_whole(episode) for episode in self.episodes])
         parts, failures = [], []
         for episode in self.episodes:
             spans, outcome = episode.merged(), episode.outcome or _unfinished()
@@ -87,11 +87,11 @@ class PendingGroup:
             failed = outcomes and all(outcome.reward is None for outcome in outcomes)
             ending = replace(outcomes[0], turns=[]) if failed else Outcome(DropReason.UNUSED.value, None)
             parts = [([_segment(replace(_EMPTY, role=roles[0]))], ending)]
-        return self._group(lane, [Episode(member, *part) for member, part in enumerate(parts)])
+        return self._group(policy_index, [Episode(member, *part) for member, part in enumerate(parts)])
 
-    def _group(self, lane: int, episodes: list[Episode]) -> Group:
+    def _group(self, policy_index: int, episodes: list[Episode]) -> Group:
         admission = self.admission
-        floor, temperature = admission.floors[lane] or 0, admission.sampling.temperature
+        floor, temperature = admission.floors[policy_index] or 0, admission.sampling.temperature
         return Group(self.group_id, admission.prompt, floor, temperature, episodes, foreign=admission.foreign)
 
     @staticmethod

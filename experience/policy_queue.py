@@ -41,7 +41,7 @@ class PolicyQueue:
         self.groups: dict[int, Group] = {}  # settled, and not yet committed
         self._advantage = advantage
         self._opened = step  # the newest step that has been asked for; nothing is under way when the first opens
-        self._seats: dict[int, list[int]] = {}  # by step, until it is committed
+        self._slots: dict[int, list[int]] = {}  # by step, until it is committed
         self._dropped: list[int] = []  # since the last commit
         self._filtered = self._unscored = self._unused = 0  # in a row
 
@@ -55,11 +55,11 @@ class PolicyQueue:
             self._opened = step
             self.pacer.opened(self.ledger.outstanding - self.ledger.ready)
 
-    def seat(self) -> Group | None:
+    def place(self) -> Group | None:
         step = self.ledger.step
-        if (group_id := self.ledger.seat()) is None:
+        if (group_id := self.ledger.place()) is None:
             return None
-        self._seats.setdefault(step, []).append(group_id)
+        self._slots.setdefault(step, []).append(group_id)
         return self.groups[group_id]
 
     def settle(self, group: Group, length_limit: int) -> DropReason | None:
@@ -77,25 +77,25 @@ class PolicyQueue:
             self.ledger.finish(group.group_id)
         return reason
 
-    def set_aside(self, group: Group, reason: DropReason) -> None:
+    def add_dropped(self, group: Group, reason: DropReason) -> None:
         """The next commit logs it as dropped."""
         group.dropped = reason
         self.groups[group.group_id] = group
         self._dropped.append(group.group_id)
 
-    def closing(self, step: int | None) -> list[Group]:
+    def to_commit(self, step: int | None) -> list[Group]:
         """What the step's commit holds: its groups in order, and those dropped so far."""
-        seated = self._seats.get(step, []) if step is not None else []
-        return [self.groups[group_id] for group_id in (*seated, *self._dropped)]
+        placed = self._slots.get(step, []) if step is not None else []
+        return [self.groups[group_id] for group_id in (*placed, *self._dropped)]
 
     def committed(self, step: int | None, group_ids: Iterable[int]) -> None:
         if step is not None:
-            del self._seats[step]
+            del self._slots[step]
         for group_id in group_ids:
             del self.groups[group_id]
         self._dropped = [group_id for group_id in self._dropped if group_id in self.groups]
 
-    def hopeless(self, group: Group) -> StoreError | None:
+    def no_progress_error(self, group: Group) -> StoreError | None:
         """Why nothing is being learnt, if this dropped group is the last of too many."""
         per_step, outcome = self.config.groups_per_step, group.episodes[0].outcome
         whose = "" if self.name == POLICY else f" for the policy {self.name}"

@@ -16,7 +16,7 @@ import numpy as np
 from offbeat.experience.balancer import LoadBalancer, Worker
 from offbeat.experience.config import StoreError
 from offbeat.experience.journal import Admitted, Dropped, Event
-from offbeat.experience.messages import Orders, Progress, Report, Sampling
+from offbeat.experience.messages import PollResponse, Progress, Report, Sampling
 from offbeat.experience.pending import PendingGroup
 from offbeat.experience.policy_queue import PolicyQueue
 from offbeat.experience.records import DropReason, Group, Prompt
@@ -25,7 +25,7 @@ from offbeat.experience.records import DropReason, Group, Prompt
 class Store:
     def __init__(
         self,
-        lanes: Sequence[PolicyQueue],
+        queues: Sequence[PolicyQueue],
         prompts: Iterable[Prompt],
         sampling: Sampling,
         *,
@@ -33,28 +33,28 @@ class Store:
         pacing: bool = True,
         journal: Iterable[Event] = (),
     ) -> None:
-        self.lanes, self.sampling = lanes, sampling
+        self.queues, self.sampling = queues, sampling
         self.balancer = LoadBalancer()
         self.admitting = False
         self.held_bytes = 0
         self.sampled_tokens = 0
         self.failure: StoreError | None = None
         self._max_bytes, self._pacing = max_bytes, pacing
-        self._lane_of = {role: index for index, lane in enumerate(lanes) for role in lane.roles}
-        self._announced = [lane.head for lane in lanes]
-        self._flights: dict[int, PendingGroup] = {}
+        self._index_of_role = {role: index for index, queue in enumerate(queues) for role in queue.roles}
+        self._announced = [queue.head for queue in queues]
+        self._pending: dict[int, PendingGroup] = {}
         self._unassigned: list[tuple[int, int]] = []  # a heap of (deadline, group id)
         self._changes: list[Event] = []
         self._evaluations: dict[str, list[int]] = {}
         self._evaluation_ids = itertools.count(-1, -1)
         self._restore(journal)
-        restored = set(self._flights)
+        restored = set(self._pending)
         self._prompts = (entry for entry in enumerate(prompts) if entry[0] not in restored)
         self._next = next(self._prompts, None)
 
     @property
     def heads(self) -> tuple[int, ...]:
-        return tuple(lane.head for lane in self.lanes)
+        return tuple(queue.head for queue in self.queues)
 
     # Rollout workers
 
@@ -66,8 +66,8 @@ class Store:
         if (worker := self.balancer.workers.pop(name, None)) is not None:
             self.balancer.note(worker)
             self.balancer.hold(worker, -worker.held)
-            for flight in worker.flights.values():
-                self._queue(flight)
+            for pending in worker.groups.values():
+                self._requeue(pending)
         self.dispatch()
 
     def report(self, name: str, report: Report) -> None:
@@ -76,101 +76,103 @@ class Store:
         updated = report.versions != worker.versions
         worker.versions, worker.waiting = report.versions, report.waiting
         for progress in report.progress:
-            flight = worker.flights.get(progress.group_id)
-            if flight is None or flight.episodes[progress.member].outcome:
+            pending = worker.groups.get(progress.group_id)
+            if pending is None or pending.episodes[progress.member].outcome:
                 continue
-            self._absorb(flight, progress)
+            self._absorb(pending, progress)
             self.sampled_tokens += sum(int(np.count_nonzero(span.versions >= 0)) for span in progress.spans)
             worker.episodes -= progress.outcome is not None
             if progress.group_id >= 0:
                 self._changes.append(progress)
-            if not flight.unfinished:
-                self.balancer.release(flight)
-                self._settle(flight)
-        for group_id in worker.flights.keys() & report.returned:
-            self._queue(worker.flights[group_id])
+            if not pending.unfinished:
+                self.balancer.release(pending)
+                self._settle(pending)
+        for group_id in worker.groups.keys() & report.returned:
+            self._requeue(worker.groups[group_id])
         self.balancer.note(worker)
         held = worker.held if updated else 0
         self.balancer.hold(worker, -held)
         self.dispatch([worker] * held)
         if not self._unassigned:
-            self.balancer.relieve(worker, self.heads)
+            self.balancer.rebalance(worker, self.heads)
 
-    def news(self) -> set[str]:
+    def pop_notified(self) -> set[str]:
         """The workers that were given orders since the last call. A new version is for all, and is not among them."""
-        told, self.balancer.told = self.balancer.told, set()
-        return told
+        notified, self.balancer.notified = self.balancer.notified, set()
+        return notified
 
-    def has_orders(self, name: str) -> bool:
+    def poll_ready(self, name: str) -> bool:
         worker = self.balancer.workers.get(name)
         return worker is not None and bool(
             worker.assignments or worker.cancelled or worker.recalled or worker.heads != self.heads
         )
 
-    def orders(self, name: str) -> Orders:
+    def poll(self, name: str) -> PollResponse:
         if (worker := self.balancer.workers.get(name)) is None:
-            return Orders(self.heads)
+            return PollResponse(self.heads)
         assignments = [each for each in worker.assignments if each.group_id not in worker.cancelled]
-        orders = Orders(self.heads, assignments, worker.cancelled, worker.recalled)
+        response = PollResponse(self.heads, assignments, worker.cancelled, worker.recalled)
         worker.heads, worker.assignments, worker.cancelled, worker.recalled = self.heads, [], [], []
-        return orders
+        return response
 
     # Steps
 
-    def take(self, step: int, policy: int = 0) -> list[Group]:
+    def take(self, step: int, policy_index: int = 0) -> list[Group]:
         """Seat what can be seated in this step now."""
-        lane, seated = self.lanes[policy], []
-        ledger = lane.ledger
+        queue, placed = self.queues[policy_index], []
+        ledger = queue.ledger
         if self._pacing:
-            lane.open(step)
+            queue.open(step)
         while ledger.step == step:
-            if (group := lane.seat()) is not None:
-                seated.append(group)
-            elif lane.config.on_deadline == "drop" and (late := ledger.blocker()) is not None:
-                self._abandon(self._flights[late])
-            elif self.exhausted(policy) and ledger.free < ledger.groups_per_step:
+            if (group := queue.place()) is not None:
+                placed.append(group)
+            elif queue.config.on_deadline == "drop" and (late := ledger.blocker()) is not None:
+                self._abandon(self._pending[late])
+            elif self.exhausted(policy_index) and ledger.free_slots < ledger.groups_per_step:
                 ledger.close()
             else:
                 break
         self.dispatch()
-        return seated
+        return placed
 
-    def exhausted(self, policy: int = 0) -> bool:
+    def exhausted(self, policy_index: int = 0) -> bool:
         """Whether every prompt of every epoch has been seated or dropped."""
-        return not self.lanes[policy].ledger.outstanding and not self._takers() and self._next is None
+        return (
+            not self.queues[policy_index].ledger.outstanding and not self._next_prompt_policies() and self._next is None
+        )
 
-    def can_take(self, policy: int = 0) -> bool:
+    def can_take(self, policy_index: int = 0) -> bool:
         """Whether `take` would get further now."""
-        lane = self.lanes[policy]
-        can_drop = lane.config.on_deadline == "drop" and lane.ledger.ready > 0
-        return lane.ledger.can_seat or can_drop or self.exhausted(policy)
+        queue = self.queues[policy_index]
+        can_drop = queue.config.on_deadline == "drop" and queue.ledger.ready > 0
+        return queue.ledger.can_place or can_drop or self.exhausted(policy_index)
 
-    def closing(self, step: int | None, policy: int = 0) -> list[Group]:
-        return self.lanes[policy].closing(step)
+    def to_commit(self, step: int | None, policy_index: int = 0) -> list[Group]:
+        return self.queues[policy_index].to_commit(step)
 
-    def committed(self, step: int | None, groups: Sequence[Group], policy: int = 0) -> None:
-        self.lanes[policy].committed(step, (group.group_id for group in groups))
-        for flight in [self._flights[group.group_id] for group in groups]:
-            flight.lanes.remove(policy)
-            self._lighten(flight)
-            if not flight.lanes:
-                del self._flights[flight.group_id]
+    def committed(self, step: int | None, groups: Sequence[Group], policy_index: int = 0) -> None:
+        self.queues[policy_index].committed(step, (group.group_id for group in groups))
+        for pending in [self._pending[group.group_id] for group in groups]:
+            pending.uncommitted.remove(policy_index)
+            self._free_unused_tokens(pending)
+            if not pending.uncommitted:
+                del self._pending[pending.group_id]
         self.dispatch()
 
-    def announce(self, version: int, policy: int = 0) -> None:
+    def announce(self, version: int, policy_index: int = 0) -> None:
         """Workers hear of it at once, or else when the evaluations are over."""
-        self._announced[policy] = max(self._announced[policy], version)
+        self._announced[policy_index] = max(self._announced[policy_index], version)
         if not self._evaluations:
-            for lane, announced in zip(self.lanes, self._announced, strict=True):
-                lane.head = announced
+            for queue, announced in zip(self.queues, self._announced, strict=True):
+                queue.head = announced
         self.dispatch()
 
     def changes(self, snapshot: bool = False) -> list[Event]:
         """Of the uncommitted groups: the events since the last call or, for a snapshot, those that rebuild them."""
         changes, self._changes = self._changes, []
         if snapshot:
-            return [event for group_id, flight in self._flights.items() if group_id >= 0 for event in flight.events()]
-        return [event for event in changes if event.group_id in self._flights]
+            return [event for group_id, pending in self._pending.items() if group_id >= 0 for event in pending.events()]
+        return [event for event in changes if event.group_id in self._pending]
 
     # Evaluation
 
@@ -179,153 +181,155 @@ class Store:
         self._evaluations[name] = []
         for prompt_id in prompt_ids:
             prompt = Prompt(name, 0, int(prompt_id))
-            flight = PendingGroup(
+            pending = PendingGroup(
                 Admitted(next(self._evaluation_ids), prompt, self.heads, samples, sampling), deadline=-1
             )
-            self._flights[flight.group_id] = flight
-            self._evaluations[name].append(flight.group_id)
-            self._queue(flight)
+            self._pending[pending.group_id] = pending
+            self._evaluations[name].append(pending.group_id)
+            self._requeue(pending)
         self.dispatch()
 
     def has_evaluated(self, name: str) -> bool:
-        return not any(self._flights[group_id].unfinished for group_id in reversed(self._evaluations[name]))
+        return not any(self._pending[group_id].unfinished for group_id in reversed(self._evaluations[name]))
 
     def evaluated(self, name: str) -> list[Group]:
-        flights = [self._flights.pop(group_id) for group_id in self._evaluations.pop(name)]
-        self.held_bytes -= sum(flight.bytes for flight in flights)
+        groups = [self._pending.pop(group_id) for group_id in self._evaluations.pop(name)]
+        self.held_bytes -= sum(pending.bytes for pending in groups)
         self.announce(0)  # lets through the versions that waited for the evaluation
-        return [flight.whole() for flight in flights]
+        return [pending.whole() for pending in groups]
 
     # Scheduling
 
     def dispatch(self, due: Sequence[Worker] = ()) -> None:
         """Hand out groups that have no worker, nearest deadline first, and then admit new ones, first to `due`."""
         while self._unassigned:
-            flight = self._flights.get(self._unassigned[0][1])
-            if flight is not None and (flight.live_lanes or flight.group_id < 0):
-                if (worker := self.balancer.lightest(flight)) is None:
+            pending = self._pending.get(self._unassigned[0][1])
+            if pending is not None and (pending.live_policies or pending.group_id < 0):
+                if (worker := self.balancer.least_loaded(pending)) is None:
                     return
-                self.balancer.assign(flight, worker)
+                self.balancer.assign(pending, worker)
             heapq.heappop(self._unassigned)
-        if not self.admitting or self.failure or not (takers := self._takers()):
+        if not self.admitting or self.failure or not (indices := self._next_prompt_policies()):
             return
-        lanes = [self.lanes[index] for index in takers]
-        room = min(lane.ledger.room(lane.head) for lane in lanes)
-        wanted = max(lane.pacer.window - lane.ledger.outstanding for lane in lanes)
-        size = lanes[0].config.size_at(lanes[0].ledger.step)
+        queues = [self.queues[index] for index in indices]
+        room = min(queue.ledger.room(queue.head) for queue in queues)
+        wanted = max(queue.pacer.window - queue.ledger.outstanding for queue in queues)
+        size = queues[0].config.size_at(queues[0].ledger.step)
         due = due[: max(min(room, wanted), 0)]
         for worker in itertools.chain(
             due, self.balancer.shares(min(room, wanted) - len(due) - self.balancer.held, size)
         ):
             full = self.held_bytes > self._max_bytes
-            if full and all(lane.ledger.outstanding >= lane.ledger.free for lane in lanes):
+            if full and all(queue.ledger.outstanding >= queue.ledger.free_slots for queue in queues):
                 return
-            if self._takers() != takers:
+            if self._next_prompt_policies() != indices:
                 return self.dispatch()
-            if not self._admit(worker, takers, size) and not worker.foreign and worker.versions != self.heads:
+            if not self._admit(worker, indices, size) and not worker.foreign and worker.versions != self.heads:
                 self.balancer.hold(worker, 1)  # so that no later report has to deal all the shares again
 
-    def _takers(self) -> list[int]:
+    def _next_prompt_policies(self) -> list[int]:
         """The lanes that the next prompt is for: after a resume, a log may have it already."""
-        open_lanes = [index for index, lane in enumerate(self.lanes) if not lane.done]
-        while open_lanes and self._next is not None:
-            if takers := [index for index in open_lanes if self._next[0] not in self.lanes[index].settled]:
-                return takers
+        training = [index for index, queue in enumerate(self.queues) if not queue.done]
+        while training and self._next is not None:
+            if indices := [index for index in training if self._next[0] not in self.queues[index].settled]:
+                return indices
             self._next = next(self._prompts, None)
         return []
 
-    def _admit(self, worker: Worker, takers: list[int], size: int) -> bool:
+    def _admit(self, worker: Worker, indices: list[int], size: int) -> bool:
         assert self._next is not None and worker.versions is not None
         versions = self.heads if worker.foreign else worker.versions
-        if not all(self.lanes[index].ledger.room(versions[index]) for index in takers):
+        if not all(self.queues[index].ledger.room(versions[index]) for index in indices):
             return False
-        if versions != self.heads and all(self.lanes[index].pacer.narrowed for index in takers):
+        if versions != self.heads and all(self.queues[index].pacer.narrowed for index in indices):
             return False  # there is time to wait for its update, which spares a lag and a second prefill
-        floors = tuple(version if index in takers else None for index, version in enumerate(versions))
-        flight = PendingGroup(Admitted(*self._next, floors, size, self.sampling, worker.foreign))
+        floors = tuple(version if index in indices else None for index, version in enumerate(versions))
+        pending = PendingGroup(Admitted(*self._next, floors, size, self.sampling, worker.foreign))
         self._next = next(self._prompts, None)
-        self._flights[flight.group_id], flight.lanes = flight, set(takers)
-        self._reserve(flight)
-        self._changes.append(flight.admission)
-        self.balancer.assign(flight, worker)
+        self._pending[pending.group_id], pending.uncommitted = pending, set(indices)
+        self._reserve(pending)
+        self._changes.append(pending.admission)
+        self.balancer.assign(pending, worker)
         return True
 
-    def _reserve(self, flight: PendingGroup) -> None:
-        floors = flight.admission.floors
-        deadlines = [self.lanes[index].ledger.admit(flight.group_id, floors[index] or 0) for index in flight.live_lanes]
-        flight.deadline = sum(deadlines)  # lanes count their own steps, and the sum keeps the order of each
+    def _reserve(self, pending: PendingGroup) -> None:
+        floors = pending.admission.floors
+        deadlines = [
+            self.queues[index].ledger.admit(pending.group_id, floors[index] or 0) for index in pending.live_policies
+        ]
+        pending.deadline = sum(deadlines)  # lanes count their own steps, and the sum keeps the order of each
 
-    def _queue(self, flight: PendingGroup) -> None:
-        self.balancer.release(flight)
-        flight.note_versions(self._lane_of)
-        heapq.heappush(self._unassigned, (flight.deadline, flight.group_id))
+    def _requeue(self, pending: PendingGroup) -> None:
+        self.balancer.release(pending)
+        pending.note_versions(self._index_of_role)
+        heapq.heappush(self._unassigned, (pending.deadline, pending.group_id))
 
     # How a group ends
 
-    def _absorb(self, flight: PendingGroup, progress: Progress) -> None:
-        self.held_bytes -= flight.bytes
-        flight.absorb(progress)
-        self.held_bytes += flight.bytes
+    def _absorb(self, pending: PendingGroup, progress: Progress) -> None:
+        self.held_bytes -= pending.bytes
+        pending.absorb(progress)
+        self.held_bytes += pending.bytes
 
-    def _settle(self, flight: PendingGroup) -> None:
-        for index in flight.live_lanes:
-            lane = self.lanes[index]
-            group = flight.part(index, lane.roles)
+    def _settle(self, pending: PendingGroup) -> None:
+        for index in pending.live_policies:
+            queue = self.queues[index]
+            group = pending.part(index, queue.roles)
             try:
-                reason = lane.settle(group, flight.admission.sampling.max_new_tokens)
+                reason = queue.settle(group, pending.admission.sampling.max_new_tokens)
             except StoreError as error:
                 self.failure = self.failure or error
                 return
             if reason is not None:
-                self._drop(flight, index, group, reason)
-                self.failure = self.failure or lane.hopeless(group)
-        if flight.lanes:
-            self._lighten(flight)
+                self._drop(pending, index, group, reason)
+                self.failure = self.failure or queue.no_progress_error(group)
+        if pending.uncommitted:
+            self._free_unused_tokens(pending)
 
-    def _lighten(self, flight: PendingGroup) -> None:
+    def _free_unused_tokens(self, pending: PendingGroup) -> None:
         """A policy that seldom speaks seldom commits, and must not keep the others' tokens meanwhile."""
-        if all(flight.dropped.get(lane) is DropReason.UNUSED for lane in flight.lanes):
-            self.held_bytes -= flight.bytes
-            flight.forget_tokens()
+        if all(pending.dropped.get(index) is DropReason.UNUSED for index in pending.uncommitted):
+            self.held_bytes -= pending.bytes
+            pending.forget_tokens()
 
-    def _abandon(self, flight: PendingGroup) -> None:
-        if worker := self.balancer.release(flight):
-            worker.cancelled.append(flight.group_id)
-            self.balancer.told.add(worker.name)
-        for index in flight.live_lanes:
-            self._drop(flight, index, flight.part(index, self.lanes[index].roles), DropReason.DEADLINE)
+    def _abandon(self, pending: PendingGroup) -> None:
+        if worker := self.balancer.release(pending):
+            worker.cancelled.append(pending.group_id)
+            self.balancer.notified.add(worker.name)
+        for index in pending.live_policies:
+            self._drop(pending, index, pending.part(index, self.queues[index].roles), DropReason.DEADLINE)
 
-    def _drop(self, flight: PendingGroup, index: int, group: Group, reason: DropReason) -> None:
-        flight.dropped[index] = reason
-        self.lanes[index].ledger.drop(flight.group_id, reason)
-        self.lanes[index].set_aside(group, reason)
-        self._changes.append(Dropped(flight.group_id, reason, index))
+    def _drop(self, pending: PendingGroup, index: int, group: Group, reason: DropReason) -> None:
+        pending.dropped[index] = reason
+        self.queues[index].ledger.drop(pending.group_id, reason)
+        self.queues[index].add_dropped(group, reason)
+        self._changes.append(Dropped(pending.group_id, reason, index))
 
     def _restore(self, events: Iterable[Event]) -> None:
-        flights: dict[int, PendingGroup] = {}
+        groups: dict[int, PendingGroup] = {}
         for event in events:
             if isinstance(event, Admitted):
-                flights[event.group_id] = PendingGroup(event)
+                groups[event.group_id] = PendingGroup(event)
             elif isinstance(event, Dropped):
-                flights[event.group_id].dropped[event.lane] = event.reason
+                groups[event.group_id].dropped[event.policy_index] = event.reason
             else:
-                flights[event.group_id].absorb(event)
-        for flight in sorted(flights.values(), key=lambda each: (sum(each.least_versions), each.group_id)):
-            for index, (lane, floor) in enumerate(zip(self.lanes, flight.admission.floors, strict=True)):
-                if flight.group_id in lane.settled or (floor is None and lane.done):
+                groups[event.group_id].absorb(event)
+        for pending in sorted(groups.values(), key=lambda each: (sum(each.least_versions), each.group_id)):
+            for index, (queue, floor) in enumerate(zip(self.queues, pending.admission.floors, strict=True)):
+                if pending.group_id in queue.settled or (floor is None and queue.done):
                     continue
-                flight.lanes.add(index)
-                if index in flight.dropped or floor is None or not lane.ledger.room(floor):
-                    reason = flight.dropped.setdefault(index, DropReason.RESIZED)
-                    if reason is DropReason.UNUSED and flight.unfinished:  # its tokens were forgotten
-                        flight.forget_tokens()
-                    lane.set_aside(flight.part(index, lane.roles), reason)
-            if not flight.lanes:
+                pending.uncommitted.add(index)
+                if index in pending.dropped or floor is None or not queue.ledger.room(floor):
+                    reason = pending.dropped.setdefault(index, DropReason.RESIZED)
+                    if reason is DropReason.UNUSED and pending.unfinished:  # its tokens were forgotten
+                        pending.forget_tokens()
+                    queue.add_dropped(pending.part(index, queue.roles), reason)
+            if not pending.uncommitted:
                 continue
-            self._flights[flight.group_id] = flight
-            self.held_bytes += flight.bytes
-            self._reserve(flight)
-            if flight.unfinished:
-                self._queue(flight)
+            self._pending[pending.group_id] = pending
+            self.held_bytes += pending.bytes
+            self._reserve(pending)
+            if pending.unfinished:
+                self._requeue(pending)
             else:
-                self._settle(flight)
+                self._settle(pending)

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from offbeat.experience.records import Group, Segment
 from offbeat.learner.config import LearnerError, Settings
+from offbeat.learner.logprob_model import LogprobModel
 from offbeat.learner.metrics import Tally
 from offbeat.learner.objectives import LOG_RATIO_LIMIT, Loss, log_ratio
 from offbeat.learner.packing import FILLER, Limits, Row, Tree
-from offbeat.learner.policy import Policy
 from offbeat.learner.prefixes import PrefixCache, Stage, stages
 
 
@@ -48,9 +48,9 @@ class Gradient:
 
     def __init__(
         self,
-        policy: Policy,
-        starting_policy: Callable[[], AbstractContextManager[Policy]],
-        teacher: Policy | None,
+        policy: LogprobModel,
+        starting_policy: Callable[[], AbstractContextManager[LogprobModel]],
+        teacher: LogprobModel | None,
         settings: Settings,
         loss: Loss,
     ) -> None:
@@ -115,7 +115,7 @@ class Gradient:
             sample.advantages = sample.advantages + self.settings.loss.teacher_weight * ratios
             self.tally.add_teacher(ratios)
 
-    def score(self, policy: Policy, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
+    def score(self, policy: LogprobModel, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
         """Log-probabilities with no gradient. Every rank gets all of them."""
         rows = [row for sample in samples for row in sample.rows]
         if not rows:
@@ -166,13 +166,13 @@ class Gradient:
         self._loss_sum.zero_()
         return total
 
-    def _plan(self, policy: Policy, rows: Sequence[Row]) -> list[Stage]:
+    def _plan(self, policy: LogprobModel, rows: Sequence[Row]) -> list[Stage]:
         config = self.settings.learner
         budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), policy.largest_tree)
         return stages(rows, Limits(int(budget), policy.reach, config.share_prefixes), self.ranks.world, policy.caches)
 
     def _passes(
-        self, policy: Policy, planned: list[Stage], backward: bool
+        self, policy: LogprobModel, planned: list[Stage], backward: bool
     ) -> Iterator[tuple[list[Row], Tree, PrefixCache | None]]:
         """This rank's passes. A stage's prefix is computed before them, and its backward runs after them."""
 

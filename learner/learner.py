@@ -23,9 +23,9 @@ from offbeat.learner.config import LearnerError, Settings
 from offbeat.learner.gradient import Batch, Gradient, Sample
 from offbeat.learner.heap import keep_freed_memory
 from offbeat.learner.in_place import accumulate_in_place
+from offbeat.learner.logprob_model import LogprobModel
 from offbeat.learner.objectives import Loss, Objective
 from offbeat.learner.optimizer import Optimizer, assign, hidden_matrices
-from offbeat.learner.policy import Policy
 from offbeat.learner.ranks import Ranks, Rendezvous
 from offbeat.learner.state import StateFiles
 from offbeat.learner.swap import Swap
@@ -67,7 +67,7 @@ class Learner:
         self.weights = _host_copy(whole, sync, ranks)
         self.dense_bytes = self.weights.dense_bytes  # of the whole model, whatever this rank holds
         del whole
-        self.policy = Policy(module, ranks, self._compute)
+        self.policy = LogprobModel(module, ranks, self._compute)
         self.policy.probe()
         parameters = {name: module.get_parameter(name) for name in names}
         self.optimizer = Optimizer(parameters, matrices, self._published, ranks)
@@ -211,20 +211,20 @@ class Learner:
         """Version 0 on the host, in a type that holds it exactly."""
         return load_model(self._model, self._sync.dtype, torch.promote_types(self._compute, self._published))
 
-    def _load_reference(self) -> Policy:
-        reference = Policy(self._load().requires_grad_(False), self.ranks, self._compute)
+    def _load_reference(self) -> LogprobModel:
+        reference = LogprobModel(self._load().requires_grad_(False), self.ranks, self._compute)
         reference.imitate(self.policy)
         self._speed_up(reference.model)
         return reference
 
-    def _load_teacher(self, teacher: ModelConfig) -> Policy:
+    def _load_teacher(self, teacher: ModelConfig) -> LogprobModel:
         """It is never published, so it is rounded only as far as this device computes."""
         rounding = "float32" if self._compute == torch.float32 else "bfloat16"
         try:
             module = load_model(replace(teacher, lora=LoraConfig()), rounding, self._compute)
         except ModelError as error:
             raise ModelError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
-        policy = Policy(module.requires_grad_(False), self.ranks, self._compute)
+        policy = LogprobModel(module.requires_grad_(False), self.ranks, self._compute)
         policy.probe()
         self._speed_up(module)
         return policy
@@ -234,7 +234,7 @@ class Learner:
             accumulate_in_place(module)
 
     @contextmanager
-    def _starting_policy(self) -> Iterator[Policy]:
+    def _starting_policy(self) -> Iterator[LogprobModel]:
         if self._model.lora.rank:
             with self.policy.without_adapter():
                 yield self.policy

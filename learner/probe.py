@@ -21,7 +21,7 @@ from offbeat.learner.packing import Row, Tree
 from offbeat.learner.prefixes import PrefixCache
 
 if TYPE_CHECKING:
-    from offbeat.learner.policy import Policy
+    from offbeat.learner.logprob_model import LogprobModel
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _CACHED = 4  # tokens
 class Probe:
     """Every call is collective."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: LogprobModel) -> None:
         self.policy = policy
         self._loose, self._tight = _ROUNDING[policy.compute]
         self._refusal = ""  # why the last check failed

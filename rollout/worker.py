@@ -16,7 +16,7 @@ from typing import Protocol
 
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.protocol import Environments
-from offbeat.experience.messages import Orders, Report
+from offbeat.experience.messages import PollResponse, Report
 from offbeat.models.chat import Chat
 from offbeat.rollout.catch_up import Versions, fetch_patches
 from offbeat.rollout.config import RolloutConfig, RolloutError
@@ -29,7 +29,7 @@ _REPORT_SPACING = 0.03  # seconds, at least, between reports, so that episodes w
 class Store(Protocol):
     """The experience store, as one worker sees it."""
 
-    async def poll(self) -> Orders:
+    async def poll(self) -> PollResponse:
         """Returns when there is news, or after about a second. Nothing is assigned before the first report."""
 
     async def report(self, report: Report) -> None: ...
@@ -129,7 +129,7 @@ class RolloutWorker:
         task = self._tasks.create_task(run_job())
         return task
 
-    async def _take_orders(self, orders: Orders) -> None:
+    async def _take_orders(self, orders: PollResponse) -> None:
         while True:
             cancelled = set(orders.cancelled)
             for key in [key for key in self.episodes if key[0] in cancelled]:

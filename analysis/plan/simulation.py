@@ -184,7 +184,7 @@ class _Simulation:
             self._after(costs.commit, self._update)
 
     def _update(self) -> None:
-        costs, layout, groups = self._costs, self._layout, self._store.closing(self._step)
+        costs, layout, groups = self._costs, self._layout, self._store.to_commit(self._step)
         self._store.committed(self._step, groups)
         self._store.changes()
         self._deliver()
@@ -208,11 +208,11 @@ class _Simulation:
     # Rollout workers
 
     def _deliver(self) -> None:
-        for name in sorted(self._store.news()):
+        for name in sorted(self._store.pop_notified()):
             self._obey(self._workers[name])
 
     def _obey(self, worker: _Worker) -> None:
-        orders = self._store.orders(worker.name)
+        orders = self._store.poll(worker.name)
         worker.head = orders.heads[0]
         worker.engine.advance(self._now)
         worker.held += orders.assignments

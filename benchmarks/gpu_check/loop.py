@@ -50,11 +50,11 @@ async def _train(part: Part) -> tuple[list[float], list[float]]:
     rewards, mismatches = [], []
     for step in range(STEPS):
         store.report(_WORKER, Report((engine.version,)))
-        assignments = store.orders(_WORKER).assignments
+        assignments = store.poll(_WORKER).assignments
         episodes = [_play(engine, each, episode.member) for each in assignments for episode in each.episodes]
         store.report(_WORKER, Report((engine.version,), await asyncio.gather(*episodes)))
         groups = store.take(step)
-        store.committed(step, store.closing(step))
+        store.committed(step, store.to_commit(step))
 
         learner.begin(step, _SETTINGS)
         learner.accumulate(groups)

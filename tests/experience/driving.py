@@ -50,7 +50,7 @@ def finish(store, assignment, worker="w", rewards=(0.0, 1.0), version=None):
 
 def close_step(store, step):
     """Commit, publish, and let every worker update. Returns what the commit held."""
-    groups = store.closing(step)
+    groups = store.to_commit(step)
     store.committed(step, groups)
     store.announce(step + 1)
     for name in store.balancer.workers:

@@ -67,7 +67,7 @@ def journalled(folder):
     """Group 0 is finished; of group 1, member 0 is half-sampled, and member 1 began again."""
     store, journal = open_store(groups_per_step=2, max_staleness=0), Journal(folder)
     journal.write(store.changes(snapshot=True), snapshot=True)
-    finish(store, store.orders("w").assignments[0])
+    finish(store, store.poll("w").assignments[0])
     store.report(
         "w", Report((0,), [Progress(1, 0, [span(-1, 0)], "a"), Progress(1, 1, [span(-1, 0, 0, token=3)], "b")])
     )
@@ -87,7 +87,7 @@ def test_the_journal_keeps_finished_groups_and_half_sampled_episodes(tmp_path, c
         assert len(list(tmp_path.iterdir())) == 1
     events, damage = Journal(tmp_path).read()
     store = open_store(groups_per_step=2, max_staleness=0, resume={"journal": events})
-    (assignment,) = store.orders("w").assignments
+    (assignment,) = store.poll("w").assignments
     kept = [([each.versions.tolist() for each in episode.spans], episode.state) for episode in assignment.episodes]
     assert (kept, damage) == ([([[-1, 0, 0], [-1]], "a"), ([[-1]], None)], None)
     assert [episode.outcome.reward for episode in store.take(0)[0].episodes] == [0.0, 1.0]

@@ -33,7 +33,7 @@ def lane(*roles, steps=100, resume=None, **config):
 def play(store, assignment, rewards):
     """`rewards` has, for each role that speaks, its reward in each episode."""
     versions = store.balancer.workers["w"].versions
-    version = {role: versions[index] for index, each in enumerate(store.lanes) for role in each.roles}
+    version = {role: versions[index] for index, each in enumerate(store.queues) for role in each.roles}
     progress = []
     for member in (episode.member for episode in assignment.episodes):
         spans = [replace(span(-1, version.get(role, 0), segment=k), role=role) for k, role in enumerate(rewards)]
@@ -45,7 +45,7 @@ def play(store, assignment, rewards):
 def test_each_role_is_its_own_baseline_and_each_policy_gets_only_its_roles():
     store = open_lanes([lane("white", "black", advantage="centred"), lane("judge", advantage="centred")])
     rewards = {"white": (1.0, 3.0), "frozen": (0.0, 9.0), "black": (50.0, 10.0), "judge": (0.0, 1.0)}
-    play(store, store.orders("w").assignments[0], rewards)
+    play(store, store.poll("w").assignments[0], rewards)
     seen = [
         [
             (each.outcome.info["role"], each.outcome.info["episode"], *each.segments[0].advantages)
@@ -62,22 +62,22 @@ def test_each_role_is_its_own_baseline_and_each_policy_gets_only_its_roles():
 
 def test_admission_needs_a_seat_with_every_policy_and_an_unused_one_returns():
     store = open_lanes([lane("often", max_staleness=3), lane("seldom", groups_per_step=2, max_staleness=0)])
-    first, _ = store.orders("w").assignments
+    first, _ = store.poll("w").assignments
     play(store, first, {"often": (0.0, 1.0)})
-    assert len(store.orders("w").assignments) == 1
-    assert [group.dropped for group in store.closing(None, 1)] == [DropReason.UNUSED]
+    assert len(store.poll("w").assignments) == 1
+    assert [group.dropped for group in store.to_commit(None, 1)] == [DropReason.UNUSED]
 
 
 def test_a_policy_that_is_never_asked_keeps_no_tokens_and_ends_the_run():
     store = open_lanes([lane("often", steps=10, groups_per_step=1), lane("never")])
     while not store.failure:
-        for each in store.orders("w").assignments:
+        for each in store.poll("w").assignments:
             play(store, each, {"often": (0.0, 1.0)})
-        if not store.lanes[0].done and store.take(step := store.lanes[0].ledger.step):
-            store.committed(step, store.closing(step))
+        if not store.queues[0].done and store.take(step := store.queues[0].ledger.step):
+            store.committed(step, store.to_commit(step))
             store.announce(step + 1)
             store.report("w", Report(store.heads))
-    assert store.lanes[0].done and store.held_bytes == 0
+    assert store.queues[0].done and store.held_bytes == 0
     with pytest.raises(StoreError, match="never has not spoken in 1000 groups"):
         raise store.failure
 
@@ -89,7 +89,7 @@ def fail(store, assignment, members):
 
 def test_an_episode_that_fails_before_anyone_speaks_is_counted():
     store = open_lanes([lane("a"), lane("b")])
-    first = store.orders("w").assignments[0]
+    first = store.poll("w").assignments[0]
     fail(store, first, [0])
     play(store, first, {"a": (0.0, 1.0)})
     assert [episode.outcome.reward for episode in store.take(0)[0].episodes] == [1.0, None]
@@ -97,9 +97,9 @@ def test_an_episode_that_fails_before_anyone_speaks_is_counted():
 
 def test_failures_between_scored_groups_do_not_end_the_run_of_a_policy_that_seldom_speaks():
     store = open_lanes([lane("often", max_staleness=20), lane("seldom", max_staleness=20)])
-    for each in store.orders("w").assignments[:40]:
+    for each in store.poll("w").assignments[:40]:
         fail(store, each, [0, 1]) if each.group_id % 2 else play(store, each, {"often": (0.0, 1.0)})
-    assert store.failure is None and store.lanes[1].ledger.dropped == {"unscored": 20, "unused": 20}
+    assert store.failure is None and store.queues[1].ledger.dropped == {"unscored": 20, "unused": 20}
 
 
 @settings(max_examples=60)
@@ -133,7 +133,7 @@ def test_at_any_rates_and_through_crashes_every_policy_gets_its_steps_within_its
             journal = store.changes(snapshot=True)
         action, policy = random.choice(["work"] * 3 + ["take", "update", "snapshot"]), random.randrange(len(policies))
         if action == "work":
-            orders = store.orders("w")
+            orders = store.poll("w")
             running |= {each.group_id: each for each in orders.assignments}
             running = {key: each for key, each in running.items() if key not in orders.cancelled}
             if running:
@@ -145,16 +145,16 @@ def test_at_any_rates_and_through_crashes_every_policy_gets_its_steps_within_its
             journal = store.changes(snapshot=True)
         elif (step := len(logs[policy])) < policies[policy][3]:
             store.take(step, policy)
-            if store.lanes[policy].ledger.step > step:
+            if store.queues[policy].ledger.step > step:
                 journal += store.changes()
-                logs[policy].append(store.closing(step, policy))
+                logs[policy].append(store.to_commit(step, policy))
                 store.committed(step, logs[policy][-1], policy)
                 store.announce(step + 1, policy)
     else:
         pytest.fail("starved or deadlocked")
 
     for index, (log, (_, seats, bound, _)) in enumerate(zip(logs, policies, strict=True)):
-        settled = [group for groups in (*log, store.closing(None, index)) for group in groups]
+        settled = [group for groups in (*log, store.to_commit(None, index)) for group in groups]
         assert sorted(group.group_id for group in settled) == list(range(len(settled)))
         assert {group.dropped for group in settled} <= {None, "unused", "deadline" if late == "drop" else None}
         for step, groups in enumerate(log):

@@ -22,9 +22,9 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
     while ledger.step < steps:
         waiting = [due(group) for group in unfinished | finished]
         floor = random.randint(max(ledger.step - bound - 1, 0), ledger.step)
-        fits = schedulable([*waiting, min(floor + bound, steps - 1)], ledger.step, ledger.free, per_step)
+        fits = schedulable([*waiting, min(floor + bound, steps - 1)], ledger.step, ledger.free_slots, per_step)
         assert (ledger.room(floor) > 0) == fits, "it admits all that is safe, and nothing else"
-        assert unfinished or ledger.can_seat or ledger.room(ledger.step), "deadlock"
+        assert unfinished or ledger.can_place or ledger.room(ledger.step), "deadlock"
 
         action = random.choice(["admit", "admit", "finish", "finish", "seat", "seat", "drop"])
         if action == "admit" and fits:
@@ -40,13 +40,13 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
                 ledger.drop(group, "filtered")
                 dropped += 1
         elif action == "seat":
-            step, free = ledger.step, ledger.free
+            step, free = ledger.step, ledger.free_slots
             safe = [
                 group
                 for group in finished
                 if schedulable([due(other) for other in (unfinished | finished) - {group}], step, free - 1, per_step)
             ]
-            group = ledger.seat()
+            group = ledger.place()
             assert (group in safe) if safe else (group is None), "it holds a seat only when it must"
             if group is not None:
                 finished.remove(group)
@@ -63,10 +63,10 @@ def test_a_step_holds_its_last_seat_for_the_group_that_is_due():
     ledger.admit(0, floor=0)
     ledger.admit(1, floor=0)
     ledger.finish(0)
-    assert ledger.seat() == 0
+    assert ledger.place() == 0
     ledger.admit(2, floor=1)
     ledger.finish(2)
-    assert ledger.seat() is None
+    assert ledger.place() is None
     assert ledger.blocker() == 1
     ledger.finish(1)
-    assert (ledger.seat(), ledger.seat()) == (1, 2)
+    assert (ledger.place(), ledger.place()) == (1, 2)

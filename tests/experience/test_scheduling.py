@@ -14,7 +14,7 @@ def lags_and_waits(latency, pacing, steps=40):
 
     def tick(step):
         nonlocal clock, running
-        running += [(clock + latency(step), each) for each in store.orders("w").assignments]
+        running += [(clock + latency(step), each) for each in store.poll("w").assignments]
         clock += 1
         for _, each in [entry for entry in running if entry[0] == clock]:
             finish(store, each)
@@ -47,7 +47,7 @@ def test_rollout_runs_further_ahead_again_when_it_slows_down():
 def crowded():
     """Worker a has three groups of two, of which one has begun, and b has just joined."""
     store = open_store(workers=("a",), capacity=8, groups_per_step=3, max_staleness=0)
-    store.orders("a")
+    store.poll("a")
     store.join("b", 8)
     store.report("b", Report((0,)))
     store.report("a", Report((0,), [Progress(0, 0, [span(-1, 0)])]))
@@ -56,22 +56,22 @@ def crowded():
 
 def test_an_idle_worker_gets_a_group_with_every_token_that_the_busy_one_had():
     store = crowded()
-    assert (store.orders("a").recalled, store.orders("b").assignments) == ([0], [])
+    assert (store.poll("a").recalled, store.poll("b").assignments) == ([0], [])
     store.report("a", Report((0,)))
-    assert store.orders("a").recalled == []  # one group for one idle worker
+    assert store.poll("a").recalled == []  # one group for one idle worker
     store.report("a", Report((0,), [Progress(0, 0, [span(0, 0)])], returned=[0]))
-    (moved,) = store.orders("b").assignments
+    (moved,) = store.poll("b").assignments
     assert moved.episodes[0].spans[0].versions.tolist() == [-1, 0, 0, 0]
     assert [worker.episodes for worker in store.balancer.workers.values()] == [4, 2]
 
 
 def test_a_recalled_group_that_finishes_first_is_not_moved():
     store = crowded()
-    first = store._flights[0].assignment()
+    first = store._pending[0].assignment()
     finish(store, first, "a")
     store.report("a", Report((0,), returned=[0]))
     assert [group.group_id for group in store.take(0)] == [0]
-    assert store.orders("b").assignments == [] and store.orders("a").recalled == [0, 1]
+    assert store.poll("b").assignments == [] and store.poll("a").recalled == [0, 1]
 
 
 def test_foreign_groups_are_marked_have_the_usual_deadline_and_stay_with_their_kind():
@@ -83,17 +83,17 @@ def test_foreign_groups_are_marked_have_the_usual_deadline_and_stay_with_their_k
         store.report(name, Report(versions))
     store.admitting = True
     store.dispatch()
-    own, other = (store.orders(name).assignments for name in ("own", "other"))
+    own, other = (store.poll(name).assignments for name in ("own", "other"))
     assert [each.deadline for each in own] == [each.deadline for each in other] == [6, 6]
     store.evaluate("eval/test", [0, 1], 1, Sampling())
-    assert [len(store.orders(name).assignments) for name in ("own", "other")] == [2, 0]
+    assert [len(store.poll(name).assignments) for name in ("own", "other")] == [2, 0]
 
     finish(store, other[0], "other", version=0)  # the only version that its engine knows
     (group,) = from_table(table := to_table(store.take(5), 5))
     assert group.foreign and set(table["policy"].to_pylist()) == {"foreign"}
     assert group.episodes[0].sampled_versions.tolist() == [5]
     store.leave("other")
-    assert store.orders("own").assignments == []
+    assert store.poll("own").assignments == []
     store.join("new", 100, foreign=True)
     store.report("new", Report(()))
-    assert other[1].group_id in [each.group_id for each in store.orders("new").assignments]
+    assert other[1].group_id in [each.group_id for each in store.poll("new").assignments]

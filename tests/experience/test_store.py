@@ -15,26 +15,24 @@ def test_every_way_in_which_a_group_ends_returns_its_seat():
     store = open_store(steps=20, workers=workers, groups_per_step=3, max_staleness=0, filter_equal=True)
     reasons = Counter()
     for step in range(20):
-        while store.lanes[0].ledger.step == step:
-            work = [(name, each) for name in workers for each in store.orders(name).assignments]
+        while store.queues[0].ledger.step == step:
+            work = [(name, each) for name in workers for each in store.poll(name).assignments]
             assert work or store.can_take()
             for name, each in work:
                 number = each.group_id + 1
                 finish(store, each, name, (None,) if number % 7 == 0 else (1.0,) if number % 4 == 0 else (0.0, 1.0))
             store.take(step)
         reasons.update(group.dropped for group in close_step(store, step))
-    admitted = store.lanes[0].ledger.admitted
+    admitted = store.queues[0].ledger.admitted
     unscored, filtered = admitted // 7, admitted // 4 - admitted // 28
     assert reasons == {None: 60, DropReason.UNSCORED: unscored, DropReason.FILTERED: filtered}
-    assert (store.lanes[0].ledger.outstanding, store.held_bytes, store.failure) == (0, 0, None)
+    assert (store.queues[0].ledger.outstanding, store.held_bytes, store.failure) == (0, 0, None)
 
 
 def test_a_resumed_run_admits_no_more_than_the_bound_allows():
     resume = {"step": 40, "head": 40, "settled": set(range(80))}
     store = open_store(groups_per_step=2, max_staleness=1, resume=resume)
-    assert [(each.group_id, each.deadline) for each in store.orders("w").assignments] == [
-        (k, 41) for k in range(80, 84)
-    ]
+    assert [(each.group_id, each.deadline) for each in store.poll("w").assignments] == [(k, 41) for k in range(80, 84)]
 
 
 @pytest.mark.parametrize(("on_deadline", "slow_trained"), [("wait", 8), ("drop", 1)])
@@ -42,7 +40,7 @@ def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slo
     store = open_store(prompts=40, epochs=1, groups_per_step=2, max_staleness=1, on_deadline=on_deadline)
     clock, running, settled, step, cancelled = 0, {}, [], 0, []
     while not store.exhausted():
-        orders = store.orders("w")
+        orders = store.poll("w")
         cancelled += orders.cancelled
         running |= {each.group_id: (each, clock + (15 if each.group_id % 5 == 4 else 1)) for each in orders.assignments}
         clock += 1
@@ -50,7 +48,7 @@ def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slo
             if end == clock:
                 finish(store, running.pop(each.group_id)[0])
         store.take(step)
-        if store.lanes[0].ledger.step > step:
+        if store.queues[0].ledger.step > step:
             settled += close_step(store, step)
             step += 1
     assert sorted(group.prompt.prompt_id for group in settled) == list(range(40))
@@ -60,15 +58,15 @@ def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slo
 
 def test_a_step_takes_only_what_it_needs():
     store = open_store(groups_per_step=4, max_staleness=5)
-    for each in store.orders("w").assignments[:11]:
+    for each in store.poll("w").assignments[:11]:
         finish(store, each)
     taken = [group.group_id for step in (0, 1) for group in store.take(step)]
-    assert (len(set(taken)), store.lanes[0].ledger.ready) == (8, 3)
+    assert (len(set(taken)), store.queues[0].ledger.ready) == (8, 3)
 
 
 def test_the_last_step_closes_short_when_the_epochs_run_out():
     store = open_store(prompts=5, epochs=2, groups_per_step=4, max_staleness=3)
-    for each in store.orders("w").assignments:
+    for each in store.poll("w").assignments:
         finish(store, each)
     assert [len(store.take(step)) for step in range(4)] == [4, 4, 2, 0]
     assert store.exhausted()
@@ -76,33 +74,33 @@ def test_the_last_step_closes_short_when_the_epochs_run_out():
 
 def test_groups_are_spread_by_load_and_a_share_is_held_for_a_worker_that_is_updating():
     store = open_store(workers=("a", "b"), groups_per_step=4, max_staleness=0)
-    work = {name: store.orders(name).assignments for name in "ab"}
+    work = {name: store.poll(name).assignments for name in "ab"}
     assert [len(work[name]) for name in "ab"] == [2, 2]
     for name in "ab":
         for each in work[name]:
             finish(store, each, name)
     store.take(0)
-    store.committed(0, store.closing(0))
+    store.committed(0, store.to_commit(0))
     store.announce(1)
     store.report("a", Report((1,)))
-    assert [len(store.orders(name).assignments) for name in "ab"] == [2, 0]
+    assert [len(store.poll(name).assignments) for name in "ab"] == [2, 0]
     store.report("b", Report((1,)))
-    assert [len(store.orders(name).assignments) for name in "ab"] == [0, 2]
+    assert [len(store.poll(name).assignments) for name in "ab"] == [0, 2]
 
 
 def test_a_worker_gets_no_more_than_it_has_room_for_and_waiting_episodes_leave_room():
     store = open_store(capacity=4, max_staleness=5)
-    assert len(store.orders("w").assignments) == 2
+    assert len(store.poll("w").assignments) == 2
     store.report("w", Report((0,), waiting=2))
-    assert len(store.orders("w").assignments) == 1
+    assert len(store.poll("w").assignments) == 1
 
 
 def test_a_full_store_admits_only_what_the_open_step_needs():
     store = open_store(capacity=2, groups_per_step=2, max_staleness=5, resume={"max_bytes": 1})
     for _ in range(5):
-        for each in store.orders("w").assignments:
+        for each in store.poll("w").assignments:
             finish(store, each)
-    assert store.lanes[0].ledger.admitted == 2
+    assert store.queues[0].ledger.admitted == 2
     assert len(store.take(0)) == 2
 
 
@@ -113,10 +111,10 @@ def test_a_lost_workers_episodes_go_on_only_at_or_above_their_last_version():
     store.join("b", 1000)
     store.report("b", Report((0,)))
     store.leave("a")
-    assert store.orders("b").assignments == []
+    assert store.poll("b").assignments == []
     store.report("a", Report((1,), [Progress(0, 0, [span(1)])]))  # too late
     store.report("b", Report((1,)))
-    episode = store.orders("b").assignments[0].episodes[0]
+    episode = store.poll("b").assignments[0].episodes[0]
     assert (episode.spans[0].versions.tolist(), episode.state) == ([-1, 0, 1], "turn 1")
 
 
@@ -126,9 +124,9 @@ def test_a_lost_workers_episodes_go_on_only_at_or_above_their_last_version():
 def test_a_run_that_can_learn_nothing_stops_and_says_why(rewards, message):
     store = open_store(filter_equal=True)
     for _ in range(50):
-        for each in store.orders("w").assignments:
+        for each in store.poll("w").assignments:
             finish(store, each, rewards=rewards)
-    assert store.orders("w").assignments == []
+    assert store.poll("w").assignments == []
     with pytest.raises(Exception, match=message):
         raise store.failure
 
@@ -137,7 +135,7 @@ def test_the_group_size_follows_its_schedule():
     store = open_store(groups_per_step=1, max_staleness=0, group_size_schedule={2: 5})
     sizes = []
     for step in range(4):
-        (each,) = store.orders("w").assignments
+        (each,) = store.poll("w").assignments
         sizes.append(len(each.episodes))
         finish(store, each)
         store.take(step)
@@ -147,21 +145,21 @@ def test_the_group_size_follows_its_schedule():
 
 def test_evaluation_waits_for_its_version_and_stays_out_of_the_ledger_and_the_journal():
     store = open_store(steps=1, groups_per_step=1)
-    store.orders("w"), store.changes()
+    store.poll("w"), store.changes()
     store.announce(1)
     store.evaluate("eval/test", [3, 4], samples=3, sampling=Sampling(temperature=0))
-    assert store.orders("w").assignments == []
+    assert store.poll("w").assignments == []
     store.report("w", Report((1,)))
-    for each in store.orders("w").assignments:
+    for each in store.poll("w").assignments:
         assert not store.has_evaluated("eval/test")
         finish(store, each)
     assert [(g.prompt.prompt_id, len(g.episodes)) for g in store.evaluated("eval/test")] == [(3, 3), (4, 3)]
-    assert (store.lanes[0].ledger.admitted, store.changes()) == (1, [])
+    assert (store.queues[0].ledger.admitted, store.changes()) == (1, [])
 
 
 def test_a_group_that_reached_the_log_first_stays_out_of_the_journal():
     store = open_store(groups_per_step=1, max_staleness=1)
-    first, second = store.orders("w").assignments
+    first, second = store.poll("w").assignments
     finish(store, first)
     store.take(0)
     close_step(store, 0)
@@ -172,10 +170,10 @@ def test_a_group_that_reached_the_log_first_stays_out_of_the_journal():
 def test_a_resume_with_fewer_seats_drops_what_cannot_be_trained_and_says_so():
     before = open_store(groups_per_step=2, max_staleness=2)
     store = open_store(groups_per_step=2, max_staleness=0, resume={"journal": before.changes(snapshot=True)})
-    for each in store.orders("w").assignments:
+    for each in store.poll("w").assignments:
         finish(store, each)
     store.take(0)
-    assert [group.dropped for group in store.closing(0)] == [None] * 2 + [DropReason.RESIZED] * 4
+    assert [group.dropped for group in store.to_commit(0)] == [None] * 2 + [DropReason.RESIZED] * 4
 
 
 @settings(max_examples=150)
@@ -201,7 +199,7 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
                 store.join(name, 4)
                 store.report(name, Report((random.randint(0, head),)))
         elif action == "work":
-            orders, version = store.orders(name), store.balancer.workers[name].versions[0]
+            orders, version = store.poll(name), store.balancer.workers[name].versions[0]
             own = running[name] = {key: each for key, each in running[name].items() if key not in orders.cancelled}
             own |= {each.group_id: each for each in orders.assignments}
             if own and (each := own[random.choice(sorted(own))]) and random.random() < 0.5:
@@ -218,14 +216,14 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
             store.announce(head := len(log))
         elif action == "take" and head == step:
             store.take(step)
-            if store.lanes[0].ledger.step > step:
-                log.append(store.closing(step))
+            if store.queues[0].ledger.step > step:
+                log.append(store.to_commit(step))
                 store.committed(step, log[-1])
             elif store.exhausted():
                 break
     assert store.exhausted(), "deadlock"
 
-    settled = [group for groups in (*log, store.closing(None)) for group in groups]
+    settled = [group for groups in (*log, store.to_commit(None)) for group in groups]
     assert sorted((g.prompt.epoch, g.prompt.prompt_id) for g in settled) == [(e, p) for e in (0, 1) for p in range(9)]
     assert {group.dropped for group in settled} <= {None, "unscored", "deadline" if late == "drop" else None}
     for step, groups in enumerate(log):
@@ -239,5 +237,5 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
 
 def test_an_unscored_group_is_not_blamed_on_the_filter():
     store = open_store(max_filtered=1)
-    finish(store, store.orders("w").assignments[0], rewards=(None,))
-    assert (store.lanes[0].ledger.dropped, store.failure) == ({"unscored": 1}, None)
+    finish(store, store.poll("w").assignments[0], rewards=(None,))
+    assert (store.queues[0].ledger.dropped, store.failure) == ({"unscored": 1}, None)

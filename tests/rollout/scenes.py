@@ -9,7 +9,7 @@ from pathlib import Path
 
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.protocol import Feedback, Opening, Row, Score, SessionLost
-from offbeat.experience.messages import Assignment, Orders, Progress, Sampling
+from offbeat.experience.messages import Assignment, PollResponse, Progress, Sampling
 from offbeat.experience.records import NOT_SAMPLED, Prompt
 from offbeat.models.chat import Chat
 from offbeat.models.config import ModelConfig
@@ -126,7 +126,7 @@ class MemoryStore:
 
     async def poll(self):
         await asyncio.sleep(0.001)
-        orders = Orders((self.head,), cancelled=self.cancelled, recalled=self.recalled)
+        orders = PollResponse((self.head,), cancelled=self.cancelled, recalled=self.recalled)
         self.cancelled, self.recalled = [], []
         if self.reports:
             orders.assignments, self.queued = self.queued, []

@@ -21,7 +21,7 @@ from offbeat.learner.probe import Probe
 from offbeat.learner.ranks import Ranks
 
 
-class Policy(nn.Module):
+class LogprobModel(nn.Module):
     """Every call is collective. The model stays in eval mode, which is what turns dropout off."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, compute: torch.dtype) -> None:
@@ -96,7 +96,7 @@ class Policy(nn.Module):
             for layer, scaling in scalings:
                 layer.scaling = scaling
 
-    def imitate(self, probed: Policy) -> None:
+    def imitate(self, probed: LogprobModel) -> None:
         """Take the shortcuts of another instance of the same model."""
         self.squash, self.attention, self.caches = probed.squash, probed.attention, probed.caches
         self.reach, self.largest_tree = probed.reach, probed.largest_tree
