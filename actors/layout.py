@@ -16,7 +16,7 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class Demand:
-    """The actors of one role."""
+    """How many actors a role has, and the resources of each."""
 
     role: str
     fewest: int
@@ -31,7 +31,7 @@ class Demand:
 
 @dataclass(frozen=True)
 class Roles:
-    """The recipe's wishes."""
+    """The placement settings of every role, as the recipe gives them."""
 
     store: Resources
     env: Placement
@@ -49,7 +49,7 @@ class Roles:
         return self.store.cpus + sum(role.cpus * role.most for role in (self.env, *self._models.values()))
 
     def demands(self, cluster_gpus: float, local_cores: int | None) -> dict[str, Demand]:
-        """Where the recipe is silent, models get whole GPUs if there are any, and share a cluster's only one."""
+        """Each role's demand. By default models get whole GPUs if there are any, and share a cluster's only one."""
         models = self._models
         learners = [name for name in models if name.startswith("learner")]
         count = sum(role.most for role in models.values())
@@ -83,7 +83,7 @@ def _amounts(role: Resources, gpus: float) -> Amounts:
     return {name: amount for name, amount in {"CPU": role.cpus, "GPU": gpus, **role.resources}.items() if amount}
 
 
-def misfit(demands: list[Demand], nodes: list[Amounts]) -> str | None:
+def why_no_fit(demands: list[Demand], nodes: list[Amounts]) -> str | None:
     """Why the least that each role needs cannot fit these nodes even when they are idle, if that is certain."""
     demands = [demand for demand in demands if demand.amounts]
     for demand in demands:

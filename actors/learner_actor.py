@@ -1,4 +1,4 @@
-"""One learner rank's shell. Its work runs on one thread, in the order asked, so that the pulse is always answered."""
+"""One learner rank's actor. Its work runs in order on one thread, so that the heartbeat is always answered."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
-import xxhash
 
+from offbeat.actors.base import BaseActor, import_models
 from offbeat.actors.model_copy import local_model
-from offbeat.actors.shell import Shell, import_models
 from offbeat.actors.specs import LearnerSpec, StepSettings
+from offbeat.actors.store_actor import StoreActor
 from offbeat.experience.schema import from_table
 from offbeat.learner.checkpoints import Checkpoints
 from offbeat.learner.config import LearnerError
@@ -26,9 +26,9 @@ from offbeat.weight_sync.chain import Chain
 T = TypeVar("T")
 
 
-class LearnerActor(Shell):
-    async def prepare(self, spec: LearnerSpec, store: Any, incarnation: int) -> str:
-        """Returns an address at which the ranks can meet, should this one be rank 0."""
+class LearnerActor(BaseActor):
+    async def prepare(self, spec: LearnerSpec, store: StoreActor, incarnation: int) -> str:
+        """Find the models. Returns an address at which the ranks can meet, should this one be rank 0."""
         node = ray.util.get_node_ip_address()
         spec.paths.require_visible(spec.run_id, "learner", node)
         self._spec, self._store, self._incarnation = spec, store, incarnation
@@ -81,12 +81,15 @@ class LearnerActor(Shell):
     async def publish(self, version: int, anchor: bool) -> int:
         """Send this rank's parts of the delta, or of an anchor, to the store. Returns the model's dense size."""
 
+        loop = asyncio.get_running_loop()
+
         def send(parts: Iterable[bytes]) -> None:
             sent = None
             for part in parts:  # the next is coded while this one is written
                 if sent is not None:
                     sent.result()
-                sent = self._store.put_part.remote(self._incarnation, version, part, anchor, self._spec.lane).future()
+                put = self._store.put_part(self._incarnation, version, part, anchor, self._spec.policy_index)
+                sent = asyncio.run_coroutine_threadsafe(put, loop)
             if sent is not None:
                 sent.result()
 
@@ -95,17 +98,11 @@ class LearnerActor(Shell):
 
     async def adopt(self, version: int) -> bool:
         """In a replay: go on from the version that was published. Returns whether this update had come to the same."""
-
-        def adopt() -> bool:
-            (link,) = self._chain.route(version - 1, version)
-            replayed = self._digest()
-            self._learner.adopt(version, self._chain.parts(link))
-            return self._digest() == replayed
-
-        return await self._work("publish", adopt)
+        (link,) = self._chain.route(version - 1, version)
+        return await self._work("publish", lambda: self._learner.adopt(version, self._chain.parts(link)))
 
     async def restore(self, checkpoint: int | None) -> int:
-        """Returns the version reached. With no checkpoint it is 0 if a replay can start there, and else the head."""
+        """Load a checkpoint and return its version. With none, that is 0 if a replay can start there, or the head."""
 
         def restore() -> int:
             self._chain = chain = Chain(self._spec.paths.weights)
@@ -118,7 +115,7 @@ class LearnerActor(Shell):
         return await self._work("load", restore)
 
     async def save(self, folder: Path) -> None:
-        """Returns once the state is captured; `saved` waits for the write."""
+        """Capture the state for a checkpoint. `saved` waits for the write."""
         self._saving = await self._work("checkpoint", lambda: self._learner.save(folder))
 
     async def saved(self) -> None:
@@ -136,17 +133,17 @@ class LearnerActor(Shell):
     async def newest_checkpoint(self, at_most: int) -> tuple[int | None, list[str]]:
         return await self._on_disk(lambda: self._checkpoints.newest_whole(at_most))
 
-    async def stage(self, version: int) -> Path:
+    async def stage_checkpoint(self, version: int) -> Path:
         return await self._on_disk(lambda: self._checkpoints.staging(version))
 
-    async def seal(self, version: int) -> int:
+    async def publish_checkpoint(self, version: int) -> int:
         """Publish the staged checkpoint and prune older ones. Returns the oldest that is left."""
         await self._on_disk(lambda: self._checkpoints.publish(version))
         await self._on_disk(lambda: self._checkpoints.prune(self._spec.keep_checkpoints))
         return self._checkpoints.versions()[0]
 
     async def export(self, version: int, out: Path) -> None:
-        """The last call: the training state makes room for it."""
+        """Export a version. This is the last call, since it frees the training state first."""
 
         def write() -> None:
             from offbeat.weight_sync.export import export
@@ -157,13 +154,6 @@ class LearnerActor(Shell):
                 export(self._model, self._spec.sync, Chain(self._spec.paths.weights), version, out)
 
         await self._work("export", write)
-
-    def _digest(self) -> int:
-        """Of the weights that this rank computes with, which after an update are its masters, rounded."""
-        digest = xxhash.xxh3_64()
-        for weight in self._learner.optimizer.weights.values():
-            digest.update(weight.float().cpu().contiguous().numpy())
-        return digest.intdigest()
 
     async def _work(self, activity: str, job: Callable[[], T]) -> T:
         with self._activity(activity):

@@ -10,16 +10,16 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from offbeat.actors.store_actor import StoreActor
 from offbeat.models.config import ModelConfig, ModelError
 from offbeat.models.source import ModelSource, fingerprint, resolve
 
 _PIECE = 64 << 20  # bytes
 
 
-async def local_model(source: ModelSource, store: Any) -> ModelConfig:
-    """The same path, else an earlier copy, else the hub, else a copy from the store: the first that is the run's."""
+async def local_model(source: ModelSource, store: StoreActor) -> ModelConfig:
+    """Find the run's model at the same path, in an earlier copy or on the hub, or else copy it from the store."""
     copy = Path(tempfile.gettempdir(), f"offbeat-models-{os.getuid()}", source.fingerprint)
     folder = await _matching(source, str(source.folder), str(copy), source.config.name)
     if folder is None:
@@ -28,7 +28,7 @@ async def local_model(source: ModelSource, store: Any) -> ModelConfig:
         except OSError as error:
             raise ModelError(
                 f"model.name: {source.folder} cannot be copied to {copy.parent} on this node "
-                f"({getattr(error, 'cause', error)}). Put the model where the store's node sees it, or name it by its "
+                f"({error}). Put the model where the store's node sees it, or name it by its "
                 "hub name. TMPDIR on this node says where copies go."
             ) from None
     return replace(source.config, name=str(folder))
@@ -43,8 +43,8 @@ async def _matching(source: ModelSource, *names: str) -> Path | None:
     return None
 
 
-async def _copied(source: ModelSource, store: Any, copy: Path) -> Path:
-    """One worker of a node fetches, and the others wait for it. What a dead one left is replaced."""
+async def _copied(source: ModelSource, store: StoreActor, copy: Path) -> Path:
+    """Copy the model, in one worker of a node while the others wait. What a dead one left is replaced."""
     copy.parent.mkdir(mode=0o700, exist_ok=True)
     with copy.with_suffix(".lock").open("a") as lock:
         await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
@@ -57,7 +57,7 @@ async def _copied(source: ModelSource, store: Any, copy: Path) -> Path:
                 with (copy / name).open("wb") as file:
                     for offset in range(0, size, _PIECE):
                         await asyncio.to_thread(
-                            file.write, await store.model_bytes.remote(source.fingerprint, name, offset, _PIECE)
+                            file.write, await store.model_bytes(source.fingerprint, name, offset, _PIECE)
                         )
             if not await _matching(source, str(copy)):
                 raise ModelError(f"model.name: {source.folder} has changed since the run began. Put the model back.")

@@ -1,58 +1,17 @@
-"""What each role is given when it starts. This module does not import Ray."""
+"""What rollout workers and learner ranks are given when they start. This module does not import Ray."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from offbeat.envs.config import EnvConfig
-from offbeat.envs.data import Dataset
 from offbeat.envs.usercode import UserCode
-from offbeat.experience.config import GroupConfig, StoreConfig
-from offbeat.experience.messages import Sampling
-from offbeat.experience.prompts import PromptOrder
 from offbeat.learner.config import LearnerConfig, LossConfig, Settings
 from offbeat.models.source import ModelSource
 from offbeat.rollout.config import RolloutConfig
 from offbeat.storage.paths import RunPaths
 from offbeat.weight_sync.config import WeightSyncConfig
-
-
-@dataclass(frozen=True, eq=False)
-class EvalSet:
-    name: str
-    dataset: Dataset
-    prompt_ids: NDArray[np.int64]
-    samples: int
-    sampling: Sampling
-
-
-@dataclass(frozen=True)
-class LaneSpec:
-    """A trained policy, as the store sees it."""
-
-    name: str
-    groups: GroupConfig
-    steps: int
-    advantage: UserCode | None
-
-
-@dataclass(frozen=True)
-class StoreSpec:
-    paths: RunPaths | None  # an evaluation alone keeps nothing
-    run_id: str
-    config: StoreConfig
-    lanes: list[LaneSpec]
-    policies: dict[str, str]  # by role, frozen ones too
-    order: PromptOrder
-    datasets: dict[str, Dataset]
-    eval_sets: list[EvalSet]
-    sampling: Sampling
-    models: dict[str, Path]  # by fingerprint
 
 
 @dataclass(frozen=True)
@@ -63,7 +22,7 @@ class EngineSpec:
     sync: WeightSyncConfig
     config: RolloutConfig
     roles: tuple[str, ...]
-    lane: int | None  # None if it is frozen
+    policy_index: int | None  # None if it is frozen
     foreign: ModelSource | None = None  # samples in its place, from the policy's own prompts
 
 
@@ -108,14 +67,4 @@ class LearnerSpec:
     stream: bool
     teacher: ModelSource | None
     policy: str
-    lane: int
-
-
-@dataclass(frozen=True)
-class SeatedGroup:
-    """What the controller knows of a group that a step will train. Its tokens go straight to the learner."""
-
-    group_id: int
-    source: str
-    prompt_id: int
-    rewards: tuple[float | None, ...]  # by member; None is unscored
+    policy_index: int

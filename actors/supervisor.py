@@ -1,4 +1,4 @@
-"""Starting actors, noticing their end, and deciding whether the run goes on.
+"""The supervisor, which places actors, watches their heartbeats and restarts them.
 
 Every wait in the controller runs under `Supervisor.run`, so it ends when any role fails for good.
 """
@@ -7,67 +7,62 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from offbeat.actors.base import HEARTBEAT_INTERVAL, Heartbeat
 from offbeat.actors.config import ClusterConfig, ClusterError
-from offbeat.actors.layout import Amounts, Demand, describe, misfit
-from offbeat.actors.shell import PULSE_INTERVAL, Pulse, Shell, Whereabouts
-from offbeat.experience.waiting import first, within
+from offbeat.actors.handle import A, Actor, ActorLost
+from offbeat.actors.layout import Amounts, Demand, describe, why_no_fit
+from offbeat.errors import OffbeatError
 from offbeat.storage.paths import POLICY
+from offbeat.waiting import BackgroundTasks, all_of, first
 
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, None]]
 
 _REMINDER = 10.0  # seconds between lines that say what the run is waiting for
-_CONCURRENCY = 100_000  # calls in one actor; polls and episodes that wait must never crowd out its pulse
+_CONCURRENCY = 100_000  # calls in one actor; polls and episodes that wait must never crowd out its heartbeat
 _GROUP_LABEL = "ray.io/node-group"  # KubeRay and `ray up` put this on their nodes; Ray has no surer sign of scaling
+_SLOW_START = "did not start within cluster.start_timeout"
 
 
 class Observer(Protocol):
     def event(self, kind: str, message: str | None = None, policy: str = POLICY, **fields: Any) -> None:
-        """Something happened. A `message` is for the user."""
+        """Record that something happened. A `message` is for the user."""
 
-    def pulse(self, role: str, actor: str, pulse: Pulse) -> None: ...
-
-
-@dataclass
-class Member:
-    name: str
-    role: str
-    handle: Any
-    where: Whereabouts | None = None
-
-    async def call(self, method: str, *args: Any) -> Any:
-        try:
-            return await getattr(self.handle, method).remote(*args)
-        except RayTaskError as error:
-            raise Lost(self, f"raised {type(error.cause).__name__}: {error.cause}", error.cause, str(error)) from None
-        except RayError as error:
-            raise Lost(self, _death(error)) from None
+    def heartbeat(self, role: str, actor: str, heartbeat: Heartbeat) -> None: ...
 
 
-class Lost(Exception):
-    """An actor died, froze or raised."""
+class Role(Generic[A]):
+    """One kind of actor, and what the supervisor does to start and stop it."""
 
-    def __init__(
-        self, member: Member, cause: str, error: BaseException | None = None, details: str | None = None
-    ) -> None:
-        super().__init__(f"{member.name} {cause}")
-        self.member, self.error, self.details = member, error, details
+    kind: type[A]
+    role: str  # its key in `Supervisor.demands`
+    sharers = 1  # groups of actors that share one placement group, and so its devices
+    has_started = False
 
+    async def start(self, actors: list[Actor[A]], incarnation: int) -> None:
+        """Set up actors whose processes now run. `incarnation` counts their restarts."""
+        raise NotImplementedError
 
-def _death(error: RayError) -> str:
-    text = " ".join(str(error).split())
-    if "Worker unexpectedly exits" in text or isinstance(error, ActorUnavailableError):
-        return "died (it was killed or crashed, perhaps for lack of memory)"
-    return f"died ({text[-300:]})"
+    async def stopped(self, actors: list[Actor[A]]) -> None:
+        """Clean up after actors that were lost."""
+
+    def is_fatal(self, loss: ActorLost) -> bool:
+        """Whether the run ends here. An error before any actor has started is the recipe's fault, and would recur."""
+        return loss.error is not None and not self.has_started
+
+    def can_wait(self) -> bool:
+        """Whether the run can do without more of these actors, so that `cluster.wait_timeout` does not apply."""
+        return False
 
 
 def nodes() -> list[Amounts]:
@@ -77,44 +72,98 @@ def nodes() -> list[Amounts]:
 class Supervisor:
     def __init__(self, config: ClusterConfig, demands: dict[str, Demand], observer: Observer) -> None:
         self.config, self.demands, self.observer = config, demands, observer
+        self.tasks = BackgroundTasks()  # the failure of any ends the run
         self.restarts = 0
-        self._first_loss: Lost | None = None
-        self._failure: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._first_loss: ActorLost | None = None
         self._namespace = f"offbeat-{uuid.uuid4().hex[:8]}"
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._members: dict[str, Member] = {}
-        self._reservations: list[Any] = []
+        self._actors: dict[str, Actor] = {}
+        self._placement_groups: list[Any] = []
         self._reminded = 0.0
 
     async def run(self, job: Coroutine[Any, Any, T]) -> T:
-        return await first(asyncio.shield(self._failure), job)
-
-    def spawn(self, job: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """A background task whose failure ends the run."""
-
-        def ended(task: asyncio.Task[Any]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
-                self._failure.set_exception(error)
-                self._failure.exception()  # it counts as seen, should the run be ending for another reason
-
-        task = asyncio.create_task(job)
-        self._tasks.add(task)
-        task.add_done_callback(ended)
-        return task
-
-    async def stop_tasks(self) -> None:
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        return await first(self.tasks.failure(), job)
 
     def release(self) -> None:
-        """Leave nothing running and nothing reserved."""
-        for member in list(self._members.values()):
-            self.kill(member)
-        for reservation in self._reservations:
-            ray.util.remove_placement_group(reservation)
+        """Kill every actor and free every placement group."""
+        for actor in list(self._actors.values()):
+            self.kill(actor)
+        for group in self._placement_groups:
+            ray.util.remove_placement_group(group)
+
+    # Restarts
+
+    async def supervise(self, role: Role[A], names: list[str], placement: Any, work: Work | None = None) -> None:
+        """Keep these actors running until `work` returns. If one is lost, all are replaced and `work` starts again."""
+        for incarnation in itertools.count():
+            suffix = f".{incarnation}" if incarnation else ""
+            actors = [self._create(role, name + suffix, placement, index) for index, name in enumerate(names)]
+            try:
+                await all_of(self._await_process(actor, placement, role) for actor in actors)
+                await role.start(actors, incarnation)
+                role.has_started = True
+                return await first(*map(self._watch, actors), *([work()] if work else []))
+            except ActorLost as error:
+                loss = await self._root_cause(error, actors)
+            if role.is_fatal(loss):  # they are left to the run's end, since a store that raised can still flush
+                await role.stopped(actors)
+                raise self.fatal(loss)
+            for actor in actors:
+                self.kill(actor)
+            await role.stopped(actors)
+            await self._count_restart(loss)
+
+    def starting(self, actor: Actor[A]) -> A:
+        """A client for calls that may load a model, during which the heartbeat may go unanswered."""
+        return actor.client(self.config.start_timeout, _SLOW_START)
+
+    def kill(self, actor: Actor) -> None:
+        if self._actors.pop(actor.name, None):
+            with contextlib.suppress(RayError):
+                ray.kill(actor.handle)
+
+    def fatal(self, loss: ActorLost) -> OffbeatError:
+        """The error that ends the run after a loss that no restart follows."""
+        if isinstance(loss.error, OffbeatError):
+            return loss.error
+        self.observer.event("lost", actor=loss.actor.name, cause=str(loss), details=loss.trace)
+        return ClusterError(
+            f"{loss}. events.jsonl in the run folder has the details; the same command resumes the run."
+        )
+
+    async def _watch(self, actor: Actor) -> NoReturn:
+        while True:
+            await self._check_alive(actor)
+
+    async def _check_alive(self, actor: Actor) -> None:
+        timeout = self.config.heartbeat_timeout
+        client = actor.client(timeout + HEARTBEAT_INTERVAL, f"froze: it gave no sign of life for {timeout:g} s")
+        self.observer.heartbeat(actor.role, actor.name, await client.heartbeat())
+
+    async def _root_cause(self, loss: ActorLost, actors: list[Actor[A]]) -> ActorLost:
+        """The death of another rank, if that is what made this one raise."""
+        if loss.error is not None:
+            try:
+                await all_of(self._check_alive(actor) for actor in actors if actor is not loss.actor)
+            except ActorLost as death:
+                return death
+        return loss
+
+    async def _count_restart(self, loss: ActorLost) -> None:
+        """Raises once `cluster.max_restarts` are used up. An actor that was lost with its node uses none."""
+        actor, limit = loss.actor, self.config.max_restarts
+        fields: dict[str, Any] = {"actor": actor.name, "role": actor.role, "cause": str(loss), "details": loss.trace}
+        if await _node_lost(loss):
+            self.observer.event("lost", f"{actor.name} was lost with its node. Replacing it.", node_lost=True, **fields)
+            return
+        self._first_loss = self._first_loss or loss
+        self.restarts += 1
+        if self.restarts > limit:
+            self.observer.event("lost", **fields)
+            raise ClusterError(
+                f"Gave up after {limit} restarts. The first cause: {self._first_loss}. events.jsonl in the run folder "
+                "has the details. Mend that, or raise cluster.max_restarts; the same command resumes the run."
+            )
+        self.observer.event("lost", f"{loss}. Restart {self.restarts} of {limit}.", **fields)
 
     # Placement
 
@@ -123,134 +172,81 @@ class Supervisor:
         autoscaling = self.config.autoscaling
         if autoscaling is None:
             autoscaling = any(node.get("Labels", {}).get(_GROUP_LABEL) for node in ray.nodes())
-        if (why := misfit(demands, present)) and not autoscaling:
+        if (why := why_no_fit(demands, present)) and not autoscaling:
             raise ClusterError(
                 f"The layout does not fit this cluster: {why}. {describe(demands, present)} Lower the role's workers, "
                 "cpus, gpus or resources, or add nodes. To wait for nodes, set cluster.autoscaling=true."
             )
 
     def reserve(self, role: str, count: int = 1) -> Any:
-        """Room for `count` actors, granted together and kept through their restarts. None if they ask for nothing."""
+        """A placement group for `count` actors, which is kept through their restarts. None if they ask for nothing."""
         if not (amounts := self.demands[role].amounts):
             return None
-        self._reservations.append(ray.util.placement_group([amounts] * count, strategy="PACK"))
-        return self._reservations[-1]
+        self._placement_groups.append(ray.util.placement_group([amounts] * count, strategy="PACK"))
+        return self._placement_groups[-1]
 
-    def create(
-        self, shell: type[Shell], role: str, name: str, reservation: Any, index: int = 0, sharers: int = 1
-    ) -> Member:
-        """Several `sharers` each take a part of the same room, and so are given the same devices."""
-        amounts = {key: int(1e4 * amount / sharers + 1e-6) / 1e4 for key, amount in self.demands[role].amounts.items()}
+    def _create(self, role: Role[A], name: str, placement: Any, index: int) -> Actor[A]:
+        whole = self.demands[role.role].amounts
+        amounts = {key: int(1e4 * amount / role.sharers + 1e-6) / 1e4 for key, amount in whole.items()}
         strategy: Any = "SPREAD"
-        if reservation is not None:
-            strategy = PlacementGroupSchedulingStrategy(reservation, index)
-        elif role == "store":  # the controller's node sees the run folder, and the run ends with that node anyway
+        if placement is not None:
+            strategy = PlacementGroupSchedulingStrategy(placement, index)
+        elif role.role == "store":  # the controller's node sees the run folder, and the run ends with that node anyway
             strategy = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": amounts.pop("CPU", 0), "num_gpus": amounts.pop("GPU", 0), "resources": amounts}
-        options["enable_task_events"] = False  # Ray's head would keep a record of every poll and pulse
-        actor = ray.remote(shell).options(
+        options["enable_task_events"] = False  # Ray's head would keep a record of every poll and heartbeat
+        factory = ray.remote(role.kind).options(
             name=name, namespace=self._namespace, scheduling_strategy=strategy, max_concurrency=_CONCURRENCY, **options
         )
-        member = self._members[name] = Member(name, role, actor.remote(name))
-        return member
+        actor = self._actors[name] = Actor(role.kind, name, role.role, factory.remote(name))
+        return actor
 
-    async def arrival(self, member: Member, reservation: Any, patient: Callable[[], bool] = bool) -> None:
-        """Wait until the actor's process runs. The deadline for room does not run while `patient()` holds."""
-        where = member.where = await first(member.call("whereabouts"), self._await_room(member, reservation, patient))
-        self.observer.event("started", actor=member.name, role=member.role, **vars(where))
+    async def _await_process(self, actor: Actor, placement: Any, role: Role) -> None:
+        actor.location = await first(actor.client().location(), self._placement_deadline(actor, placement, role))
+        self.observer.event("started", actor=actor.name, role=actor.role, **vars(actor.location))
 
-    async def _await_room(self, member: Member, reservation: Any, patient: Callable[[], bool]) -> NoReturn:
+    async def _placement_deadline(self, actor: Actor, placement: Any, role: Role) -> NoReturn:
+        """Raises when the placement group is not granted in time, or the process then does not start in time."""
         since = placed = time.monotonic()
         while True:
             await asyncio.sleep(1)
             now = time.monotonic()
-            if reservation is None or ray.util.placement_group_table(reservation)["state"] == "CREATED":
+            if placement is None or ray.util.placement_group_table(placement)["state"] == "CREATED":
                 since = now
                 if now - placed > self.config.start_timeout:
-                    raise Lost(member, "did not start within cluster.start_timeout")
+                    raise ActorLost(actor, _SLOW_START)
                 continue
-            placed, since = now, now if patient() else since
-            if patient():
+            placed = now
+            if role.can_wait():
+                since = now
                 continue
             layout, left = describe(list(self.demands.values()), nodes()), self.config.wait_timeout - (now - since)
             if left <= 0:
-                why = misfit(list(self.demands.values()), nodes())
+                why = why_no_fit(list(self.demands.values()), nodes())
                 cause = f"It does not fit these nodes: {why}." if why else "Other jobs may hold these."
                 raise ClusterError(
-                    f"No room for {member.name} after {self.config.wait_timeout:g} s. {layout} {cause} "
+                    f"No room for {actor.name} after {self.config.wait_timeout:g} s. {layout} {cause} "
                     "Free or add resources, ask for fewer, or raise cluster.wait_timeout."
                 )
             if now - self._reminded >= _REMINDER and now - since >= 2:
                 self._reminded = now
-                self.observer.event("waiting", f"Waiting up to {left:.0f} s more for room for {member.name}. {layout}")
+                self.observer.event("waiting", f"Waiting up to {left:.0f} s more for room for {actor.name}. {layout}")
 
-    # Life and death
 
-    async def starting(self, member: Member, method: str, *args: Any) -> Any:
-        """A call that may load a model, during which the pulse may go unanswered."""
-        try:
-            return await within(self.config.start_timeout, member.call(method, *args))
-        except TimeoutError:
-            raise Lost(member, "did not start within cluster.start_timeout") from None
-
-    async def watch(self, member: Member) -> NoReturn:
-        """Raises Lost when the actor dies, raises or falls silent."""
-        while True:
-            await self.feel(member)
-
-    async def feel(self, member: Member) -> None:
-        """Take one pulse, which only an actor that is alive now can give."""
-        timeout = self.config.heartbeat_timeout
-        try:
-            pulse = await within(timeout + PULSE_INTERVAL, member.call("pulse"))
-        except TimeoutError:
-            raise Lost(member, f"froze: it gave no sign of life for {timeout:g} s") from None
-        self.observer.pulse(member.role, member.name, pulse)
-
-    def kill(self, member: Member) -> None:
-        if self._members.pop(member.name, None):
-            with contextlib.suppress(RayError):
-                ray.kill(member.handle)
-
-    async def spend(self, loss: Lost) -> None:
-        """Account for a restart, or raise if the budget is spent."""
-        node_lost = await self._node_lost(loss)
-        fields: dict[str, Any] = {
-            "actor": loss.member.name,
-            "role": loss.member.role,
-            "cause": str(loss),
-            "details": loss.details,
-        }
-        if node_lost:
-            self.observer.event(
-                "lost", f"{loss.member.name} was lost with its node. Replacing it.", node_lost=True, **fields
-            )
-            return
-        self._first_loss = self._first_loss or loss
-        self.restarts += 1
-        if self.restarts > self.config.max_restarts:
-            self.observer.event("lost", **fields)
-            raise ClusterError(
-                f"Gave up after {self.config.max_restarts} restarts. The first cause: {self._first_loss}. "
-                "events.jsonl in the run folder has the details. Mend that, or raise cluster.max_restarts; "
-                "the same command resumes the run."
-            )
-        self.observer.event("lost", f"{loss}. Restart {self.restarts} of {self.config.max_restarts}.", **fields)
-
-    async def _node_lost(self, loss: Lost) -> bool:
-        """A node's processes are seen to die before Ray declares the node dead, so the node itself is asked."""
-        where = loss.member.where
-        if loss.error is not None:
-            return False
-        if where is None:
-            return "node" in str(loss).lower() and "died" in str(loss)
-        node = next((node for node in ray.nodes() if node["NodeID"] == where.node_id), None)
-        if node is None or not node["Alive"]:
-            return True
-        try:
-            async with asyncio.timeout(5):
-                _, line = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
-        except (OSError, TimeoutError):
-            return True
-        line.close()
+async def _node_lost(loss: ActorLost) -> bool:
+    """Whether the actor went with its node. Ray declares a node dead only later, so the node itself is asked."""
+    location = loss.actor.location
+    if loss.error is not None:
         return False
+    if location is None:
+        return "node" in str(loss).lower() and "died" in str(loss)
+    node = next((node for node in ray.nodes() if node["NodeID"] == location.node_id), None)
+    if node is None or not node["Alive"]:
+        return True
+    try:
+        async with asyncio.timeout(5):
+            _, connection = await asyncio.open_connection(node["NodeManagerAddress"], node["NodeManagerPort"])
+    except (OSError, TimeoutError):
+        return True
+    connection.close()
+    return False

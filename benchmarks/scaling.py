@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -23,11 +22,11 @@ import psutil
 
 from benchmarks.harness import Options, Sample, Table, alternate, spread
 from benchmarks.scripted import GROUP, Script, ScriptedWorker, new_run, seated
-from offbeat.actors import learner_group
+from offbeat.actors.base import BaseActor
 from offbeat.actors.cluster import local_ray
-from offbeat.actors.handles import RolloutPool
 from offbeat.actors.learner_actor import LearnerActor
-from offbeat.actors.shell import Shell
+from offbeat.actors.learner_group import LearnerGroup
+from offbeat.actors.pools import RolloutPool
 from offbeat.actors.store_actor import StoreActor
 from offbeat.experience.log import Commit
 from offbeat.orchestrator import loop
@@ -105,12 +104,11 @@ def _crowd(folder: Path, size: Size, repeat: int) -> Sample:
 
     async def train() -> Sample:
         store = StoreActor("store")
-        calls = {name: SimpleNamespace(remote=getattr(store, name)) for name in ("poll", "report", "route", "parts")}
         await store.start(prepared.store_spec(paths, run_id))
         began, workers = time.process_time(), []
         for name in map(str, range(size.workers)):
             await store.join(name, GROUP)
-            worker = ScriptedWorker(SimpleNamespace(**calls), name, Script(size.length, size.length // 2))
+            worker = ScriptedWorker(store, name, Script(size.length, size.length // 2))
             workers.append(asyncio.create_task(worker.run()))
         await store.admit(size.workers)
         await store.fence(0)
@@ -162,8 +160,8 @@ def _train(folder: Path, size: Size, repeat: int) -> Sample:
         raise _Measured
 
     with (
-        mock.patch.object(learner_group, "LearnerActor", _LearnerActor),
-        mock.patch.object(RolloutPool, "shell", _RolloutActor),
+        mock.patch.object(LearnerGroup, "kind", _LearnerActor),
+        mock.patch.object(RolloutPool, "kind", _RolloutActor),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.suppress(_Measured),
     ):
@@ -171,7 +169,7 @@ def _train(folder: Path, size: Size, repeat: int) -> Sample:
     return taken
 
 
-class _RolloutActor(Shell):
+class _RolloutActor(BaseActor):
     async def start(self, spec: Any, store: Any, *_: Any) -> str:
         self._store, self._script = store, Script(spec.config.max_new_tokens, _CHUNK)
         return "scripted"
@@ -181,9 +179,9 @@ class _RolloutActor(Shell):
 
     async def serve(self) -> None:
         guests = [f"{self.name}+{index}" for index in range(1, _HOSTED)]
-        await asyncio.gather(*(self._store.join.remote(name, GROUP) for name in guests))
+        await asyncio.gather(*(self._store.join(name, GROUP) for name in guests))
         for name in (self.name, *guests):
-            self._background(ScriptedWorker(self._store, name, self._script).run())
+            self._tasks.spawn(ScriptedWorker(self._store, name, self._script).run())
 
 
 class _LearnerActor(LearnerActor):

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from offbeat.actors.store_actor import StoreActor
 from offbeat.experience.messages import Assignment, PollResponse, Progress, Report, Span
 from offbeat.experience.records import NOT_SAMPLED, Outcome, Turn
 from offbeat.orchestrator.preparation import Prepared, prepare
@@ -82,7 +83,7 @@ class Script:
 
 
 class ScriptedWorker:
-    def __init__(self, store: Any, name: str, script: Script) -> None:
+    def __init__(self, store: StoreActor, name: str, script: Script) -> None:
         self._store, self._name, self._script = store, name, script
         self._version = 0
         self._orders: asyncio.Queue[PollResponse] = asyncio.Queue()
@@ -93,10 +94,10 @@ class ScriptedWorker:
 
     async def _poll(self) -> None:
         while True:
-            self._orders.put_nowait(await self._store.poll.remote(self._name))
+            self._orders.put_nowait(await self._store.poll(self._name))
 
     async def _work(self) -> None:
-        await self._store.report.remote(self._name, Report((self._version,)))
+        await self._store.report(self._name, Report((self._version,)))
         while True:
             version, returned = self._version, []
             while not self._orders.empty() or not (self._groups or returned or version != self._version):
@@ -108,7 +109,7 @@ class ScriptedWorker:
                 news += progress(group_id, self._script.length, start, stop, self._version)
                 if stop < self._script.length:
                     self._groups.append((group_id, stop))
-            await self._store.report.remote(self._name, Report((self._version,), news, returned=returned))
+            await self._store.report(self._name, Report((self._version,), news, returned=returned))
 
     async def _obey(self, orders: PollResponse) -> list[int]:
         """Returns the groups that it gives back."""
@@ -116,9 +117,9 @@ class ScriptedWorker:
         if orders.recalled:
             self._groups = deque(each for each in self._groups if each[0] not in orders.recalled)
         if (head := orders.heads[0]) > self._version:
-            for link in await self._store.route.remote(self._version, head):
+            for link in await self._store.route(self._version, head):
                 async with _fetching(asyncio.get_running_loop()):
-                    await asyncio.gather(*await self._store.parts.remote(link))
+                    await asyncio.gather(*await self._store.parts(link))
             self._version = head
         return list(orders.recalled)
 

@@ -23,13 +23,14 @@ import ray
 from benchmarks.harness import BenchmarkError, Options, Sample, Table, alternate, peer_python, spread
 from benchmarks.peers.transfer_queue_side import ANSWER
 from benchmarks.scripted import GROUP, Script, ScriptedWorker, drawn, new_run, progress, seated, token_sum
+from offbeat.actors.base import reduce_gc
 from offbeat.actors.cluster import local_ray
-from offbeat.actors.shell import collect_seldom
-from offbeat.actors.specs import StoreSpec
+from offbeat.actors.rpc import remote
 from offbeat.actors.store_actor import StoreActor
 from offbeat.experience.journal import Journal
 from offbeat.experience.log import Commit, Log
 from offbeat.experience.schema import from_table
+from offbeat.experience.specs import StoreSpec
 
 PEER = ["transferqueue==0.1.11", "ray[default]==2.61.0", "tensordict==0.15.3", "pyzmq==27.3.0", "msgspec==0.22.0"]
 LENGTH = 2048
@@ -44,8 +45,8 @@ def run(options: Options) -> Table:
         _transfer_queue(python, Path(scratch), options.out / "peer.log") as peer,
         local_ray(4),
     ):
-        remote = ray.remote(num_cpus=0, max_concurrency=1000, enable_task_events=False)
-        actors = [remote(_End).remote(), remote(_Store).remote("store"), remote(_End).remote()]
+        actor = ray.remote(num_cpus=0, max_concurrency=1000, enable_task_events=False)
+        actors = [actor(_End).remote(), actor(_Store).remote("store"), actor(_End).remote()]
         _offbeat(Path(scratch) / "warm-up", actors, *_WARM_UP, True, 0)
         for batch, steps in BATCHES.items():
             steps //= 2 if options.quick else 1
@@ -77,19 +78,19 @@ class _Store(StoreActor):
 
     async def rest(self) -> None:
         await self.close()
-        for task in self._tasks:
-            task.cancel()
+        await self._tasks.cancel()
 
 
 class _End:
     """The producer or the consumer."""
 
     def __init__(self) -> None:
-        collect_seldom()
+        reduce_gc()
 
     async def produce(self, store: Any, name: str, batch: int) -> None:
         await store.join.remote(name, 3 * batch * GROUP)
-        self._working = asyncio.ensure_future(ScriptedWorker(store, name, Script(LENGTH, LENGTH, batch)).run())
+        worker = ScriptedWorker(remote(StoreActor, store), name, Script(LENGTH, LENGTH, batch))
+        self._working = asyncio.ensure_future(worker.run())
 
     async def stop(self) -> None:
         self._working.cancel()

@@ -16,6 +16,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from offbeat.experience.records import Group
@@ -154,13 +155,15 @@ class Learner:
         yield from self.weights.diff(list(values.items()))
         self._changed = None
 
-    def adopt(self, version: int, parts: Iterable[bytes]) -> None:
-        """In a replay: compute with the chain's version from here on, whatever the masters round to."""
+    def adopt(self, version: int, parts: Iterable[bytes]) -> bool:
+        """In a replay: compute with the chain's version from here on. Returns whether the masters round to it."""
         self._require_device("adopt")
         self._files.wait()
+        replayed = self._digest()
         self.weights.apply(version, parts)
         assign(self.optimizer.weights, self.weights.tensors)
         self._changed = None
+        return self._digest() == replayed
 
     def restore(self, checkpoint: Path | None, links: Iterable[tuple[int, Iterable[bytes]]]) -> None:
         """`links` lead to the checkpoint's version. With no checkpoint the masters start afresh from where they end."""
@@ -206,6 +209,13 @@ class Learner:
             self._files.close()
         finally:
             self.ranks.close()
+
+    def _digest(self) -> int:
+        """A hash of the weights that this rank computes with, which after an update are its masters, rounded."""
+        digest = xxhash.xxh3_64()
+        for weight in self.optimizer.weights.values():
+            digest.update(weight.float().cpu().contiguous().numpy())
+        return digest.intdigest()
 
     def _load(self) -> nn.Module:
         """Version 0 on the host, in a type that holds it exactly."""

@@ -80,8 +80,8 @@ def evaluate(recipe: RecipeLike, overrides: Sequence[str] = ()) -> dict[str, dic
     if not loaded.eval.sets:
         raise OffbeatError("eval.sets is empty, so there is nothing to evaluate. Add one: eval.sets.test=test.jsonl.")
     prepared = prepare(loaded, terminal.say)
-    from offbeat.orchestrator.books import describe_evaluation
     from offbeat.orchestrator.controller import run_evaluation
+    from offbeat.orchestrator.evaluations import describe_evaluation
 
     summaries = run_evaluation(prepared, terminal)
     for name, summary in summaries.items():

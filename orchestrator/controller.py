@@ -5,30 +5,33 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from offbeat.actors.cluster import connect
-from offbeat.actors.handles import EnvPool, OutOfPrompts, RolloutPool, StoreHandle
 from offbeat.actors.layout import Roles
-from offbeat.actors.learner_group import LearnerGroup, Room
-from offbeat.actors.store_actor import Opened, Summary
+from offbeat.actors.learner_group import LearnerDevices, LearnerGroup
+from offbeat.actors.pools import EnvPool, RolloutPool
+from offbeat.actors.store_handle import StoreHandle
 from offbeat.actors.supervisor import Supervisor, nodes
 from offbeat.errors import OffbeatError
 from offbeat.experience.log import Log
-from offbeat.experience.waiting import all_of, first
+from offbeat.experience.specs import StoreSpec, Summary
 from offbeat.orchestrator import loop as built_in
-from offbeat.orchestrator.books import Books, Evaluations, Outlets
+from offbeat.orchestrator.evaluations import Evaluations
+from offbeat.orchestrator.metrics import MetricsLog, Outputs
 from offbeat.orchestrator.preparation import Prepared
 from offbeat.orchestrator.recipe import to_tree
-from offbeat.orchestrator.recorder import Recorder, read_lines
-from offbeat.orchestrator.run import Run
+from offbeat.orchestrator.recorder import Recorder
+from offbeat.orchestrator.resume import report_resume
+from offbeat.orchestrator.run import OutOfPrompts, Run, RunRollout
 from offbeat.orchestrator.run_folder import RunFolder
-from offbeat.orchestrator.schema import Recipe
 from offbeat.orchestrator.signals import StopSignals
 from offbeat.orchestrator.terminal import Terminal, label
 from offbeat.orchestrator.trackers import Trackers
+from offbeat.orchestrator.trainer import Trainer
+from offbeat.waiting import all_of, first
 
 T = TypeVar("T")
 Loop = Callable[[Run], Awaitable[None]]
@@ -37,100 +40,111 @@ _FLUSH = 1.0  # seconds for the store's last write; `ray job stop` kills three s
 
 
 def run_training(prepared: Prepared, folder: RunFolder, run_id: str, terminal: Terminal, loop: Loop | None) -> int:
-    """Returns the sum of the policies' last versions, each of which is then in its `model/`."""
+    """Train to the end. Returns the sum of the policies' last versions, each of which is then in its `model/`."""
     recipe, recorder = prepared.recipe, Recorder(folder, terminal)
     trackers = Trackers(recipe.monitor, folder.root, run_id, to_tree(recipe), terminal.say)
-    out, policies = Outlets(recorder, terminal, trackers), prepared.trained
-    folders = [folder.of(policy.name) for policy in policies]
-
-    async def train(supervisor: Supervisor, store: StoreHandle) -> int:
-        lanes = [lane for lane, policy in enumerate(policies) if folders[lane].finished_at(policy) is None]
-        shared = Room(supervisor, "learner", len(lanes)) if "learner" in supervisor.demands else None
-        learners = {
-            lane: LearnerGroup(
-                supervisor,
-                policies[lane].learner_spec(folders[lane], run_id, lane),
-                store,
-                shared or Room(supervisor, f"learner-{policies[lane].name}"),
-            )
-            for lane in lanes
-        }
-        environments = EnvPool(supervisor, prepared.task)
-        rollout = RolloutPool(supervisor, prepared.rollout_spec(), store, environments)
-        if prepared.foreign:
-            RolloutPool(supervisor, prepared.rollout_spec(foreign=True), store, environments)
-        opened = await store.start(prepared.store_spec(folder, run_id))
-        _note_resume(opened, policies, folders, recorder)
-
-        def versions() -> tuple[int, ...]:
-            steps = enumerate(opened.steps)
-            return tuple(max(step, learners[lane].version) if lane in learners else step for lane, step in steps)
-
-        evaluations = Evaluations(supervisor, store, out, recipe.eval, versions)
-        if not any(opened.steps):
-            await evaluations.start_if_due()
-        await environments.ready()
-        await store.call("admit", recipe.rollout.fewest + (recipe.foreign.fewest if prepared.foreign else 0))
-        for lane, learner in learners.items():
-            await learner.caught_up()
-            rollout.adopt(learner.version, lane)
-        rollout.grow()
-        await evaluations.start_if_due()
-        playing = set(lanes)
-
-        async def train_policy(lane: int) -> int | None:
-            """Returns the epochs, if they ran out."""
-            policy, learner, own, epochs = policies[lane], learners[lane], folders[lane], None
-            recorded = max((int(line["step"]) + 1 for line in read_lines(own.metrics)), default=0)
-            books = Books(supervisor, store, out, folder.root.name, policy.name, lane, recorded)
-            await books.catch_up(learner.version, learner.metrics)
-            try:
-                await (loop or _loop(prepared))(Run(store, learner, rollout, policy.steps, books, evaluations))
-            except OutOfPrompts:
-                epochs = recipe.data.epochs
-            if epochs or learner.version >= policy.steps:
-                await store.call("conclude", lane)
-            elif playing != {lane}:  # its seats would hold the others up
-                raise OffbeatError(f"run.loop left {policy.name} early. Set policies.{policy.name}.steps instead.")
-            if epochs and not learner.version:
-                raise OffbeatError(
-                    f"{label(policy.name)}Every group was dropped, so nothing was trained. See `reason` and `info` in "
-                    "experience/."
-                )
-            rollout.adopt(learner.version, lane)
-            await books.catch_up(learner.version)
-            playing.remove(lane)
-            if not playing:
-                await store.call("close")
-                await evaluations.start_if_due(last=True)
-            await learner.finish(own.export_path(learner.version))
-            return epochs
-
-        ends = await all_of(map(train_policy, lanes))
-        await evaluations.finished()
-        await store.call("close")
-        for lane, epochs in zip(lanes, ends, strict=True):
-            folders[lane].place_model(learners[lane].version, epochs)
-        recorder.event("finished", version=sum(versions()))
-        return sum(versions())
-
-    done = {policy.name: Log(own.experience).count() for policy, own in zip(policies, folders, strict=True)}
-    with contextlib.closing(trackers), terminal.progress(done, {policy.name: policy.steps for policy in policies}):
-        return _supervised(prepared, prepared.roles(), recorder, train)
+    training = _Training(prepared, folder, run_id, Outputs(recorder, terminal, trackers), loop or _loop(prepared))
+    done = {policy.name: Log(folder.of(policy.name).experience).count() for policy in prepared.trained}
+    with contextlib.closing(trackers), terminal.progress(done, {each.name: each.steps for each in prepared.trained}):
+        return _supervised(prepared, prepared.roles(), prepared.store_spec(folder, run_id), recorder, training.run)
 
 
 def run_evaluation(prepared: Prepared, terminal: Terminal) -> dict[str, Summary]:
     async def evaluate(supervisor: Supervisor, store: StoreHandle) -> dict[str, Summary]:
         environments = EnvPool(supervisor, prepared.task)
         rollout = RolloutPool(supervisor, prepared.rollout_spec(), store, environments)
-        await store.start(prepared.store_spec(None, ""))
         await environments.ready()
         await rollout.ready()
         rollout.grow()
-        await store.call("evaluate", (0,) * len(prepared.trained))
-        return dict(await store.call("evaluation", 0))
+        await store.client.evaluate((0,) * len(prepared.trained))
+        return await store.client.evaluation(0)
 
-    return _supervised(prepared, prepared.roles(training=False), Recorder(None, terminal), evaluate)
+    roles, store_spec = prepared.roles(training=False), prepared.store_spec(None, "")
+    return _supervised(prepared, roles, store_spec, Recorder(None, terminal), evaluate)
+
+
+class _Training:
+    """One job of a run: start the roles, run the loop for each unfinished policy, and place the models."""
+
+    def __init__(self, prepared: Prepared, folder: RunFolder, run_id: str, out: Outputs, loop: Loop) -> None:
+        self._prepared, self._folder, self._run_id, self._out, self._loop = prepared, folder, run_id, out, loop
+        self._unfinished = {  # by policy index
+            index: policy
+            for index, policy in enumerate(prepared.trained)
+            if folder.of(policy.name).finished_at(policy) is None
+        }
+
+    async def run(self, supervisor: Supervisor, store: StoreHandle) -> int:
+        self._supervisor, self._store = supervisor, store.client
+        self._trainers = self._start_trainers(store)
+        await self._start_sampling(store)
+        epochs = await all_of(map(self._train_policy, self._trainers.values()))
+        await self._evaluations.finished()
+        await self._store.close()
+        for trainer, exhausted in zip(self._trainers.values(), epochs, strict=True):
+            self._folder.of(trainer.policy).place_model(trainer.version, exhausted)
+        self._out.recorder.event("finished", version=sum(self._versions()))
+        return sum(self._versions())
+
+    def _start_trainers(self, store: StoreHandle) -> dict[int, Trainer]:
+        supervisor, trainers, sharers = self._supervisor, {}, len(self._unfinished)
+        shared = LearnerDevices(supervisor, "learner", sharers) if "learner" in supervisor.demands else None
+        for index, policy in self._unfinished.items():
+            spec = policy.learner_spec(self._folder.of(policy.name), self._run_id, index)
+            devices = shared or LearnerDevices(supervisor, f"learner-{policy.name}")
+            trainers[index] = Trainer(supervisor, LearnerGroup(supervisor, spec, store, devices), store)
+        return trainers
+
+    async def _start_sampling(self, store: StoreHandle) -> None:
+        """Start the workers, and return once groups are admitted and every learner has caught up with its log."""
+        supervisor, prepared, recipe = self._supervisor, self._prepared, self._prepared.recipe
+        environments = EnvPool(supervisor, prepared.task)
+        rollout = RolloutPool(supervisor, prepared.rollout_spec(), store, environments)
+        if prepared.foreign:
+            RolloutPool(supervisor, prepared.rollout_spec(foreign=True), store, environments)
+        self._recovered = await store.recovered()
+        report_resume(self._recovered, prepared.trained, self._folder, self._out.recorder)
+        self._evaluations = Evaluations(supervisor, self._store, self._out, recipe.eval, self._versions)
+        if not any(self._recovered.steps):
+            await self._evaluations.start_if_due()
+        await environments.ready()
+        await self._store.admit(recipe.rollout.fewest + (recipe.foreign.fewest if prepared.foreign else 0))
+        for index, trainer in self._trainers.items():
+            await trainer.caught_up()
+            await self._store.announce(trainer.version, index)
+        rollout.grow()
+        await self._evaluations.start_if_due()
+
+    async def _train_policy(self, trainer: Trainer) -> int | None:
+        """Run the loop, and export the policy. Returns `data.epochs` if the prompts ran out."""
+        index, name, epochs = trainer.policy_index, trainer.policy, None
+        steps, rollout = self._unfinished[index].steps, RunRollout(self._supervisor, self._store, index)
+        metrics = MetricsLog(self._supervisor, self._store, self._out, self._folder, trainer)
+        await metrics.catch_up(trainer.version, trainer.metrics)
+        try:
+            await self._loop(Run(self._store, trainer, rollout, steps, metrics, self._evaluations))
+        except OutOfPrompts:
+            epochs = self._prepared.recipe.data.epochs
+        if epochs or trainer.version >= steps:
+            await self._store.conclude(index)
+        elif len(self._unfinished) > 1:  # its open step would hold the others up
+            raise OffbeatError(f"run.loop left {name} early. Set policies.{name}.steps instead.")
+        if epochs and not trainer.version:
+            raise OffbeatError(
+                f"{label(name)}Every group was dropped, so nothing was trained. See `reason` and `info` in experience/."
+            )
+        rollout.adopt(trainer.version)
+        await metrics.catch_up(trainer.version)
+        del self._unfinished[index]
+        if not self._unfinished:
+            await self._store.close()
+            await self._evaluations.start_if_due(last=True)
+        await trainer.finish(self._folder.of(name).export_path(trainer.version))
+        return epochs
+
+    def _versions(self) -> tuple[int, ...]:
+        trainers, steps = self._trainers, enumerate(self._recovered.steps)
+        return tuple(max(step, trainers[index].version) if index in trainers else step for index, step in steps)
 
 
 def _loop(prepared: Prepared) -> Loop:
@@ -151,9 +165,11 @@ def _loop(prepared: Prepared) -> Loop:
 def _supervised(
     prepared: Prepared,
     roles: Roles,
+    store_spec: StoreSpec,
     recorder: Recorder,
     job: Callable[[Supervisor, StoreHandle], Coroutine[Any, Any, T]],
 ) -> T:
+    """Connect to Ray, start the store and run `job`, until it returns, a role fails for good or a signal arrives."""
     config = prepared.recipe.cluster
 
     async def main(local: bool) -> T:
@@ -161,11 +177,11 @@ def _supervised(
         demands = roles.demands(sum(node.get("GPU", 0) for node in nodes()), cores if local else None)
         supervisor = Supervisor(config, demands, recorder)
         supervisor.check_fit()
-        store = StoreHandle(supervisor)
+        store = StoreHandle(supervisor, store_spec)
         try:
             return await first(signals.wait(), supervisor.run(job(supervisor, store)))
         finally:
-            await supervisor.stop_tasks()
+            await supervisor.tasks.cancel()
             await store.flush(_FLUSH)
             if not local:  # a local Ray ends with us, and may be past answering
                 supervisor.release()
@@ -184,36 +200,3 @@ def _run(job: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(job)
     with ThreadPoolExecutor(1) as thread:  # a notebook's own loop holds this one
         return thread.submit(asyncio.run, job).result()
-
-
-def _note_resume(opened: Opened, policies: list[Prepared], folders: list[RunFolder], recorder: Recorder) -> None:
-    if opened.damage:
-        recorder.event("damaged", f"{opened.damage}, so the work in flight after it is sampled again.")
-    for policy, folder, step in zip(policies, folders, opened.steps, strict=True):
-        _note_changes(folder, step, policy, recorder)
-        if any(opened.steps) or opened.groups:
-            message = f"Resuming at step {step}, with {opened.groups} groups in flight."
-            recorder.event("resumed", message, policy.name, step=step)
-
-
-def _note_changes(folder: RunFolder, step: int, policy: Prepared, recorder: Recorder) -> None:
-    """Each commit holds its settings anyway. This tells the user which differ from the last one's."""
-    if not step:
-        return
-    defaults = to_tree(Recipe(policy.recipe.model, policy.recipe.data))
-    was = Log(folder.experience).commit(step - 1).settings["recipe"]
-    for name, section in defaults.items():  # an earlier release had fewer keys
-        was[name] = section | was.get(name, {}) if isinstance(section, dict) else was.get(name, section)
-    before, after = (dict(_leaves(tree)) for tree in (was, to_tree(policy.recipe)))
-    for key in {**before, **after}:
-        old, value = before.get(key), after.get(key)
-        # A path may move freely: the files behind it were compared by content.
-        if old != value and not all(os.sep in str(each) for each in (old, value)):
-            message = f"{key} changes from {old} to {value} at step {step}."
-            recorder.event("changed", message, policy.name, key=key, old=old, new=value, step=step)
-
-
-def _leaves(tree: dict[str, Any] | list[Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        nested = isinstance(value, dict | list | tuple)
-        yield from _leaves(value, f"{prefix}{key}.") if nested else [(f"{prefix}{key}", value)]

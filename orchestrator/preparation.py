@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from offbeat.actors.config import Placement
 from offbeat.actors.layout import Roles
-from offbeat.actors.specs import EngineSpec, EvalSet, LaneSpec, LearnerSpec, RolloutSpec, StepSettings, StoreSpec
+from offbeat.actors.specs import EngineSpec, LearnerSpec, RolloutSpec, StepSettings
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.data import Dataset, load_source, load_sources
 from offbeat.envs.task import Task
@@ -24,6 +24,7 @@ from offbeat.experience.advantages import checked
 from offbeat.experience.config import GroupConfig, StoreConfig
 from offbeat.experience.messages import Sampling
 from offbeat.experience.prompts import PromptOrder, Source
+from offbeat.experience.specs import EvalSet, QueueSpec, Rows, StoreSpec
 from offbeat.learner.config import LearnerConfig, LossConfig, Settings
 from offbeat.models.chat import Chat
 from offbeat.models.config import ModelError
@@ -64,13 +65,13 @@ class Prepared:
     settled: int = 0  # its groups
 
     @property
-    def cast(self) -> tuple[Prepared, ...]:
+    def all_policies(self) -> tuple[Prepared, ...]:
         return self.policies or (self,)
 
     @property
     def trained(self) -> list[Prepared]:
-        """In the order of the store's lanes."""
-        return [policy for policy in self.cast if not policy.frozen]
+        """The trained policies. A policy's place in this list is its `policy_index`."""
+        return [policy for policy in self.all_policies if not policy.frozen]
 
     @property
     def steps(self) -> int:
@@ -92,25 +93,31 @@ class Prepared:
 
     def store_spec(self, paths: RunPaths | None, run_id: str) -> StoreSpec:
         recipe = self.recipe
-        models = [model for each in self.cast for model in (each.model, each.teacher, each.foreign) if model]
+        models = [model for each in self.all_policies for model in (each.model, each.teacher, each.foreign) if model]
+        datasets: list[Rows] = [*self.datasets, *(each.dataset for each in self.eval_sets)]
         return StoreSpec(
             paths,
             run_id,
             part(StoreConfig, recipe.store),
             [
-                LaneSpec(each.name, part(GroupConfig, each.recipe.algorithm), each.steps, each.advantage)
+                QueueSpec(
+                    each.name,
+                    part(GroupConfig, each.recipe.algorithm),
+                    each.steps,
+                    each.advantage.load if each.advantage else None,
+                )
                 for each in self.trained
             ],
-            {role: policy.name for policy in self.cast for role in policy.plays},
+            {role: policy.name for policy in self.all_policies for role in policy.plays},
             self.order,
-            {dataset.name: dataset for dataset in self.datasets},
+            {dataset.name: dataset for dataset in datasets},
             self.eval_sets,
             Sampling(recipe.rollout.temperature, recipe.rollout.max_new_tokens),
             {model.fingerprint: model.folder for model in models},
         )
 
     def rollout_spec(self, foreign: bool = False) -> RolloutSpec:
-        recipe, lanes = self.recipe, {policy.name: lane for lane, policy in enumerate(self.trained) if not foreign}
+        recipe, indices = self.recipe, {each.name: index for index, each in enumerate(self.trained) if not foreign}
         engines = [
             EngineSpec(
                 each.model,
@@ -120,16 +127,16 @@ class Prepared:
                     max_total_tokens=each.context or each.recipe.rollout.max_total_tokens,
                 ),
                 each.plays,
-                lanes.get(each.name),
+                indices.get(each.name),
                 self.foreign if foreign else None,
             )
-            for each in self.cast
+            for each in self.all_policies
         ]
         unrewarded = frozenset(source for source, terms in self.task.terms.items() if not terms)
         rollout, env = part(RolloutConfig, recipe.rollout), part(EnvConfig, recipe.env)
         return RolloutSpec(engines, rollout, env, recipe.run.seed, unrewarded)
 
-    def learner_spec(self, paths: RunPaths, run_id: str, lane: int) -> LearnerSpec:
+    def learner_spec(self, paths: RunPaths, run_id: str, policy_index: int) -> LearnerSpec:
         recipe, run = self.recipe, self.recipe.run
         learner, loss = part(LearnerConfig, recipe.learner), part(LossConfig, recipe.algorithm)
         settings = Settings(learner, loss, self.steps, recipe.rollout.max_new_tokens)
@@ -146,7 +153,7 @@ class Prepared:
             recipe.learner.stream,
             self.teacher,
             self.name,
-            lane,
+            policy_index,
         )
 
 

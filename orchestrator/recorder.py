@@ -1,6 +1,6 @@
 """The files that are appended to as a run goes: metrics, events and the timeline. Training never depends on them.
 
-An event or a stretch that the disk refuses is left out, so that its error never hides the one that ends the run.
+An event or an interval that the disk refuses is left out, so that its error never hides the one that ends the run.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from offbeat.orchestrator.terminal import Terminal, label
 from offbeat.storage.paths import POLICY, RunPaths
 
 if TYPE_CHECKING:
-    from offbeat.actors.shell import Pulse
+    from offbeat.actors.base import Heartbeat
 
 _BACKGROUND = "sync"  # happens beside generation, so it does not make a worker busy
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """A line that a crash or a full disk cut short is passed over."""
+    """The objects of a JSON Lines file, without any line that a crash or a full disk cut short."""
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else []:
         try:
@@ -35,11 +35,11 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 class Recorder:
-    """With no run folder, it only speaks."""
+    """Writes those files, and shows events on the terminal. With no run folder it does only the latter."""
 
     def __init__(self, paths: RunPaths | None, terminal: Terminal) -> None:
         self._paths, self._terminal = paths, terminal
-        self._stretches: dict[str, list[dict[str, Any]]] = {}  # by actor, since the last write
+        self._intervals: dict[str, list[dict[str, Any]]] = {}  # by actor, since the last write
         self._busy: Counter[str] = Counter()  # seconds by role
         self._seen: Counter[str] = Counter()
         self._asked: dict[str, tuple[Counter[str], Counter[str]]] = {}  # those two at each policy's last step
@@ -58,22 +58,22 @@ class Recorder:
         elif details := fields.get("details"):
             self._terminal.say(details)
 
-    def pulse(self, role: str, actor: str, pulse: Pulse) -> None:
-        self._seen[role] += pulse.end - pulse.start  # type: ignore[assignment]
-        stretches, covered = self._stretches.setdefault(actor, []), pulse.start
-        for each in sorted(pulse.stretches, key=lambda each: each.start):
+    def heartbeat(self, role: str, actor: str, heartbeat: Heartbeat) -> None:
+        self._seen[role] += heartbeat.end - heartbeat.start  # type: ignore[assignment]
+        intervals, covered = self._intervals.setdefault(actor, []), heartbeat.start
+        for each in sorted(heartbeat.intervals, key=lambda each: each.start):
             if each.activity != _BACKGROUND:
                 self._busy[role] += max(each.end - max(each.start, covered), 0)  # type: ignore[assignment]
                 covered = max(covered, each.end)
             start, end = round(each.start, 3), round(each.end, 3)
-            going_on = (old for old in stretches[-3:] if old["activity"] == each.activity and old["end"] == start)
+            going_on = (old for old in intervals[-3:] if old["activity"] == each.activity and old["end"] == start)
             if old := next(going_on, None):
                 old["end"] = end
             else:
-                stretches.append({"actor": actor, "role": role, "activity": each.activity, "start": start, "end": end})
+                intervals.append({"actor": actor, "role": role, "activity": each.activity, "start": start, "end": end})
 
     def idle_shares(self, policy: str) -> dict[str, float]:
-        """By role, since this policy's last call. A step that was shorter than a pulse has none."""
+        """Each role's idle share since this policy's last call. A step shorter than a heartbeat has none."""
         busy, seen = self._asked.get(policy, (Counter[str](), Counter[str]()))
         busy, seen = self._busy - busy, self._seen - seen
         self._asked[policy] = self._busy.copy(), self._seen.copy()
@@ -85,10 +85,10 @@ class Recorder:
         self.write_timeline()
 
     def write_timeline(self) -> None:
-        stretches, self._stretches = self._stretches, {}
+        intervals, self._intervals = self._intervals, {}
         if self._paths:
             with contextlib.suppress(OffbeatError):
-                _append(self._paths.timeline, [each for own in stretches.values() for each in own])
+                _append(self._paths.timeline, [each for own in intervals.values() for each in own])
 
 
 def _append(path: Path, lines: list[dict[str, Any]]) -> None:

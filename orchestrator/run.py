@@ -5,48 +5,58 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Iterator
 from typing import Protocol
 
-from offbeat.actors.handles import RolloutPool, StoreHandle
-from offbeat.actors.learner_group import LearnerGroup
-from offbeat.actors.specs import SeatedGroup
+from offbeat.actors.store_actor import StoreActor
+from offbeat.actors.supervisor import Supervisor
 from offbeat.errors import OffbeatError
-from offbeat.orchestrator.books import Books, Evaluations
+from offbeat.experience.specs import TakenGroup
+from offbeat.orchestrator.evaluations import Evaluations
+from offbeat.orchestrator.metrics import MetricsLog
+from offbeat.orchestrator.trainer import Trainer
 
 
-class StoreSide(Protocol):
-    def take(self, step: int) -> AsyncIterator[SeatedGroup]: ...
+class OutOfPrompts(Exception):
+    """Every epoch is over, so the step that was asked for does not exist."""
 
 
-class LearnerSide(Protocol):
-    def accumulate(self, group: SeatedGroup) -> None: ...
+class RunLearner(Protocol):
+    """The part of `Trainer` that a loop may use."""
+
+    def accumulate(self, group: TakenGroup) -> None: ...
 
     async def step(self) -> int: ...
 
 
-class RolloutSide(Protocol):
-    def adopt(self, version: int) -> None: ...
+class RunStore:
+    def __init__(self, store: StoreActor, trainer: Trainer, steps: int) -> None:
+        self._store, self._trainer, self._steps = store, trainer, steps
 
-
-class _InTurn:
-    """Only the open step can be filled, so a wait for any other would never end."""
-
-    def __init__(self, store: StoreHandle, learner: LearnerGroup, steps: int) -> None:
-        self._store, self._learner, self._steps = store, learner, steps
-
-    def take(self, step: int) -> AsyncIterator[SeatedGroup]:
-        if not step == self._learner.version < self._steps:
+    def take(self, step: int) -> AsyncIterator[TakenGroup]:
+        """The open step's groups, as they finish. A wait for any other step would never end, and is refused."""
+        if not step == self._trainer.version < self._steps:
             raise OffbeatError(
-                f"run.loop: take({step}) is out of turn: {self._learner.version} of {self._steps} steps are trained. "
+                f"run.loop: take({step}) is out of turn: {self._trainer.version} of {self._steps} steps are trained. "
                 "Take the steps that run.steps() gives, each after the run.learner.step() of the one before."
             )
-        return self._store.take(step, self._learner.lane)
+        return self._groups(step)
+
+    async def _groups(self, step: int) -> AsyncIterator[TakenGroup]:
+        while True:
+            taken = await self._store.take(step, self._trainer.policy_index)
+            for group in taken.groups:
+                yield group
+            if taken.exhausted:
+                raise OutOfPrompts
+            if taken.closed:
+                return
 
 
-class _Announcer:
-    def __init__(self, rollout: RolloutPool, lane: int) -> None:
-        self._rollout, self._lane = rollout, lane
+class RunRollout:
+    def __init__(self, supervisor: Supervisor, store: StoreActor, policy_index: int) -> None:
+        self._tasks, self._store, self._policy_index = supervisor.tasks, store, policy_index
 
     def adopt(self, version: int) -> None:
-        self._rollout.adopt(version, self._lane)
+        """Announce a published version. Workers fetch it while they sample, and episodes in flight carry on."""
+        self._tasks.spawn(self._store.announce(version, self._policy_index))
 
 
 class Run:
@@ -57,30 +67,28 @@ class Run:
 
     def __init__(
         self,
-        store: StoreHandle,
-        learner: LearnerGroup,
-        rollout: RolloutPool,
+        store: StoreActor,
+        trainer: Trainer,
+        rollout: RunRollout,
         steps: int,
-        books: Books,
+        metrics: MetricsLog,
         evaluations: Evaluations,
     ) -> None:
-        self.policy = learner.policy
-        self.store: StoreSide = _InTurn(store, learner, steps)
-        self.learner: LearnerSide = learner
-        self.rollout: RolloutSide = _Announcer(rollout, learner.lane)
-        self._learner, self._steps, self._books, self._evaluations = learner, steps, books, evaluations
+        self.policy, self.store, self.rollout = trainer.policy, RunStore(store, trainer, steps), rollout
+        self.learner: RunLearner = trainer
+        self._trainer, self._steps, self._metrics, self._evaluations = trainer, steps, metrics, evaluations
 
     def steps(self) -> Iterator[int]:
         """The steps that are left. After a resume they do not start at 0."""
-        while (step := self._learner.version) < self._steps:
+        while (step := self._trainer.version) < self._steps:
             yield step
-            if self._learner.version == step:
+            if self._trainer.version == step:
                 raise OffbeatError(f"run.loop: step {step} was not trained. Await run.learner.step() in every step.")
 
     async def record(self, step: int, extra: dict[str, float] | None = None) -> dict[str, float]:
         """Log the step that was just trained, with any figures of yours, and start an evaluation if one is due."""
-        if step != self._learner.version - 1:
+        if step != self._trainer.version - 1:
             raise OffbeatError(f"run.loop: record({step}) must follow that step's run.learner.step().")
-        metrics = await self._books.record(step, {**self._learner.metrics.get(step, {}), **(extra or {})})
+        metrics = await self._metrics.record(step, {**self._trainer.metrics.get(step, {}), **(extra or {})})
         await self._evaluations.start_if_due()
         return metrics

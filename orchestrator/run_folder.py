@@ -170,9 +170,9 @@ class RunFolder(RunPaths):
             if not (self._has_scores(name) and (self.eval / name / _SET).exists()):
                 write_once(self.eval / name / _SET, json.dumps(record).encode() + b"\n", replace=True)
         run_id = str((self.read_identity() or {})["id"])
-        for lane, policy in enumerate(prepared.trained if prepared.policies else ()):
+        for index, policy in enumerate(prepared.trained if prepared.policies else ()):
             if not (own := self.of(policy.name)).identity.exists():
-                place = {"name": policy.name, "lane": lane, "roles": policy.plays}
+                place = {"name": policy.name, "lane": index, "roles": policy.plays}
                 own.write_identity(policy, id=run_id, policy=place, master_offsets=self.has_master_offsets())
             own._write_recipe(policy.recipe)
         self._write_recipe(prepared.recipe)

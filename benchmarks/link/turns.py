@@ -32,7 +32,7 @@ async def train(run: offbeat.Run) -> None:
         with own.open("a") as file:
             file.write(json.dumps({"start": start, "end": time.time(), "sent": _sent() - sent}) + "\n")
         if step == last:
-            await asyncio.sleep(1)  # for the actors' last pulses, which carry the timeline
+            await asyncio.sleep(1)  # for the actors' last heartbeats, which carry the timeline
             (folder / f"{side}.done").touch()
             await asyncio.Future()  # the benchmark ends the run, which spares a checkpoint and an export
         while not other.exists() or other.read_text().count("\n") <= step + second:

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 import ray
 
+from offbeat.actors.base import reduce_gc
 from offbeat.actors.cluster import local_ray
-from offbeat.actors.shell import collect_seldom
 
 ANSWER = "answer "
 THREADS = {"TQ_NUM_THREADS": "1", "TQ_CLIENT_ZMQ_IO_THREADS": "1"}
@@ -60,7 +60,7 @@ class Client:
 def tune(_: object) -> None:
     """Collect garbage as seldom as Offbeat's side does."""
     gc.freeze()
-    collect_seldom()
+    reduce_gc()
 
 
 def main() -> None:

@@ -9,7 +9,6 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -104,9 +103,8 @@ class Elsewhere:
         self.source, self.sent = model_source(ModelConfig(str(self.folder))), 0
         unseen = folder / "unseen"
         self.source = replace(self.source, folder=unseen, config=ModelConfig(str(unseen)))
-        self.model_bytes = SimpleNamespace(remote=self.read)
 
-    async def read(self, fingerprint, name, offset, count):
+    async def model_bytes(self, fingerprint, name, offset, count):
         piece = (self.folder / name).read_bytes()[offset : offset + count]
         self.sent += len(piece)
         return piece

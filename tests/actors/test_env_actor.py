@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from offbeat.actors.env_actor import EnvActor, EnvClient
+from offbeat.actors.env_actor import EnvActor
+from offbeat.actors.env_client import EnvClient
 from offbeat.envs.protocol import SessionLost
 
 
@@ -22,8 +23,7 @@ def test_calls_share_ray_calls_and_a_slow_or_failed_one_holds_no_other_up(monkey
         actor, client, sent, release = EnvActor("env"), EnvClient(), [], asyncio.Event()
         actor._worker, actor._asked = Worker(), {}
         actor._worker.end = lambda session: release.wait()
-        exchange = SimpleNamespace(remote=lambda *args: sent.append(args) or actor.exchange(*args))
-        client.update({"w": SimpleNamespace(exchange=exchange)})
+        client.update({"w": SimpleNamespace(exchange=lambda *args: sent.append(args) or actor.exchange(*args))})
         slow = asyncio.ensure_future(client.end("w/0"))
         assert await asyncio.gather(*(client.step("w/1", k, k / 500) for k in range(50))) == list(range(50))
         assert len(sent) < 10

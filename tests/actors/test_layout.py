@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offbeat.actors.config import ClusterError, Placement, Resources
-from offbeat.actors.layout import Demand, Roles, describe, misfit
+from offbeat.actors.layout import Demand, Roles, describe, why_no_fit
 from offbeat.orchestrator.recipe import load_recipe
 
 RAYJOB = Path(__file__).parents[2] / "deploy" / "rayjob.yaml"
@@ -43,7 +43,7 @@ def need(role, count=1, **amounts):
 def test_models_get_whole_gpus_and_share_a_clusters_only_one(cluster, wishes, learner, rollout):
     asked = demands(cluster, **wishes)
     assert (asked["learner"].gpus, asked["rollout"].gpus, asked["store"].gpus) == (learner, rollout, 0)
-    assert misfit(list(asked.values()), [{"CPU": 8, "GPU": cluster}]) is None
+    assert why_no_fit(list(asked.values()), [{"CPU": 8, "GPU": cluster}]) is None
 
 
 def test_evaluation_has_no_learner_and_takes_the_whole_gpu():
@@ -55,7 +55,7 @@ def test_evaluation_has_no_learner_and_takes_the_whole_gpu():
     "wishes", [{"learner": {"gpus": 1}}, {"learner": {"workers": 2}}, {"tensor_parallel": 2}], ids=str
 )
 def test_a_model_is_never_moved_to_the_cpu_for_want_of_a_gpu(wishes):
-    assert "GPU" in misfit(list(demands(1, **wishes).values()), [{"CPU": 8, "GPU": 1}])
+    assert "GPU" in why_no_fit(list(demands(1, **wishes).values()), [{"CPU": 8, "GPU": 1}])
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_threads_are_a_roles_cpus_or_its_share_of_a_local_machine():
 def test_only_the_minimum_of_an_elastic_role_must_fit():
     asked = demands(2, rollout={"workers": {"min": 1, "max": 16}})
     assert (asked["rollout"].fewest, asked["rollout"].most) == (1, 16)
-    assert misfit(list(asked.values()), [{"CPU": 2, "GPU": 2}]) is None
+    assert why_no_fit(list(asked.values()), [{"CPU": 2, "GPU": 2}]) is None
 
 
 @pytest.mark.parametrize(
@@ -110,12 +110,12 @@ def test_only_the_minimum_of_an_elastic_role_must_fit():
     ],
 )
 def test_a_misfit_names_the_roles_and_what_they_lack(asked, nodes, why):
-    assert why in misfit(asked, nodes)
+    assert why in why_no_fit(asked, nodes)
 
 
 def test_fractions_that_add_up_exactly_fit():
     assert (
-        misfit([need("rollout", 7, GPU=0.1, CPU=0.1), need("learner", GPU=0.3, CPU=0.3)], [{"GPU": 1, "CPU": 1}])
+        why_no_fit([need("rollout", 7, GPU=0.1, CPU=0.1), need("learner", GPU=0.3, CPU=0.3)], [{"GPU": 1, "CPU": 1}])
         is None
     )
 
@@ -137,7 +137,7 @@ def test_a_layout_for_which_a_placement_exists_is_never_refused(roles, data):
         elif gpus:
             devices[home] += [min(gpus, 1)] * max(int(gpus), 1)
     nodes = [{**node, "GPU": len(own)} for node, own in zip(nodes, devices, strict=True)]
-    assert misfit([need(f"role{k}", count, **amounts) for k, (count, amounts) in enumerate(roles)], nodes) is None
+    assert why_no_fit([need(f"role{k}", count, **amounts) for k, (count, amounts) in enumerate(roles)], nodes) is None
 
 
 def test_the_description_has_what_is_needed_and_each_kind_of_node():
@@ -157,10 +157,10 @@ def layout_of(recipe, nodes):
 )
 def test_a_gsm8k_recipe_fills_the_gpus_of_its_node_and_needs_them_all(name, node):
     recipe = load_recipe(name)
-    assert misfit(layout_of(recipe, [node]), [node]) is None
+    assert why_no_fit(layout_of(recipe, [node]), [node]) is None
     assert sum(each.gpus * each.most for each in layout_of(recipe, [node])) == pytest.approx(node["GPU"])
     smaller = [{**node, "GPU": node["GPU"] - 1}]
-    assert "GPU" in misfit(layout_of(recipe, smaller), smaller)
+    assert "GPU" in why_no_fit(layout_of(recipe, smaller), smaller)
     assert recipe.eval.sets == {"test": f"{recipe.data.train}:test"}
     assert recipe.data.prompt_template.endswith("\\boxed{}.")
     assert recipe.data.max_prompt_tokens + recipe.rollout.max_new_tokens <= recipe.rollout.max_total_tokens
@@ -179,8 +179,8 @@ def test_the_rayjob_keeps_the_store_and_the_learner_on_steady_nodes_that_see_the
 
     nodes = [node(group) for group in groups for _ in range(group.get("minReplicas", 1))]
     asked = {each.role: each for each in layout_of(recipe, nodes)}
-    assert misfit(list(asked.values()), nodes) is None
-    homes = {role: [group for group in groups if not misfit([each], [node(group)])] for role, each in asked.items()}
+    assert why_no_fit(list(asked.values()), nodes) is None
+    homes = {role: [group for group in groups if not why_no_fit([each], [node(group)])] for role, each in asked.items()}
     assert (homes["learner"], homes["rollout"]) == ([learner], [rollout])
     assert not asked["store"].amounts  # so it is on the controller's node, the head
     assert (asked["rollout"].fewest, asked["rollout"].most) == (rollout["minReplicas"], rollout["maxReplicas"])

@@ -18,6 +18,7 @@ from offbeat.experience.records import Outcome, Turn
 from offbeat.orchestrator.preparation import prepare
 from offbeat.orchestrator.recipe import load_recipe
 from offbeat.orchestrator.run_folder import RunFolder
+from offbeat.storage.files import StorageError
 from offbeat.weight_sync.chain import Chain
 from tests.clusters import until
 from tests.runs import episodes, write_recipe
@@ -99,7 +100,7 @@ def test_a_replaced_learner_or_store_cannot_write(spec):
     batch = [group.group_id for group in old("take", 1).groups]
     assert len(batch) == 2
     for call in [("publish", 1, 1, 10, False), ("commit", Commit(1, [batch], {})), ("check_lease",), ("conclude",)]:
-        with pytest.raises(StoreError, match="another process has taken over"):
+        with pytest.raises(StorageError, match="another process has taken over"):
             old(*call)
     assert (Log(spec.paths.experience).count(), Chain(spec.paths.weights).head) == (1, 0)
     new.publish(b"the one meaning of version 1")
@@ -130,7 +131,7 @@ def test_a_store_resumed_at_step_40_admits_no_more_than_the_bound_while_the_lear
 
 def test_memory_levels_off_and_nothing_spills_though_six_times_the_object_store_passes_through(spec):
     store = Driver(spec)
-    process, sizes = psutil.Process(store("whereabouts").pid), []
+    process, sizes = psutil.Process(store("location").pid), []
     for step in range(300):
         store.sample(tokens=16_000)
         assert store.commit(step).nbytes > 0.95 * MB

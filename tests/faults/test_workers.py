@@ -103,7 +103,7 @@ def test_past_its_budget_a_run_stops_with_the_first_cause(tmp_path, model_folder
         (job.tap / "fail").touch()  # raised in a background task, which no call of the controller awaits
         job.until(lambda: job.events("lost"), "loss")
         (job.tap / "fail").unlink()
-        (tmp_path / "hang").touch()  # the learner's pulse goes on
+        (tmp_path / "hang").touch()  # the learner's heartbeat goes on
         job.until(lambda: len(job.events("lost")) == 2, "second loss")
         began = time.monotonic()
         job.actors("env")["env-0"].kill()

@@ -1,25 +1,25 @@
-"""Waiting until something is true, for state that is changed in many places."""
+"""Waiting under asyncio: for a condition, for the first of several jobs, and for background tasks."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
 _TICK = 0.5  # seconds
 
 
-class Watchers:
-    """Whoever changes the state calls `wake`."""
+class Waiters:
+    """Tasks that wait for a condition. Whoever changes the state calls `wake`."""
 
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Event, Callable[[], object]] = {}
 
     async def until(self, holds: Callable[[], object], timeout: float | None = None) -> None:
-        """Also returns, quietly, at the timeout."""
+        """Return when the condition holds or, quietly, at the timeout."""
         if holds():
             return
         event = asyncio.Event()
@@ -35,6 +35,51 @@ class Watchers:
         for event, holds in self._waiting.items():
             if not event.is_set() and holds():
                 event.set()
+
+
+class BackgroundTasks:
+    """Tasks that run beside their owner, which is told of the first failure among them."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._error: BaseException | None = None
+        self._waiters = Waiters()
+
+    def spawn(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def fail(self, error: BaseException | None) -> None:
+        self._error = self._error or error
+        self._waiters.wake()
+
+    async def failure(self) -> NoReturn:
+        """Wait for the first failure, and raise it."""
+        while True:
+            await self.raise_failure(None)
+
+    async def raise_failure(self, timeout: float | None) -> None:
+        """Raise the first failure, if there is one within the timeout."""
+        await self._waiters.until(lambda: self._error, timeout)
+        if self._error:
+            raise self._error
+
+    async def finish(self) -> None:
+        """Wait for all tasks, or raise the first failure."""
+        await self._waiters.until(lambda: self._error or not self._tasks)
+        if self._error:
+            raise self._error
+
+    async def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        self.fail(None if task.cancelled() else task.exception())
 
 
 async def first(*jobs: Coroutine[Any, Any, T] | asyncio.Future[T]) -> T:

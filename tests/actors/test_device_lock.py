@@ -1,6 +1,6 @@
 import asyncio
 
-from offbeat.actors.turns import Turns
+from offbeat.actors.device_lock import DeviceLock
 
 
 class Learner:
@@ -17,17 +17,17 @@ class Learner:
 
 def test_a_learner_is_swapped_only_for_another_and_comes_back_if_that_one_dies_meanwhile():
     async def scene():
-        turns, a, b = Turns(), Learner(), Learner()
+        lock, a, b = DeviceLock(), Learner(), Learner()
         for _ in range(2):
-            await turns.take(a)
-            turns.give_up(a)
+            await lock.acquire(a)
+            lock.release(a)
         assert a.swaps == 1
-        dying = asyncio.create_task(turns.take(b))
+        dying = asyncio.create_task(lock.acquire(b))
         await asyncio.sleep(0.001)
         dying.cancel()
-        turns.give_up(b, gone=True)
+        lock.release(b, gone=True)
         assert a.out
-        await turns.take(a)
+        await lock.acquire(a)
         assert not a.out and b.out
 
     asyncio.run(scene())

@@ -1,0 +1,273 @@
+"""The running store: `Store` with a clock and a disk. It is the only writer of the logs and the journal.
+
+`policy_index` is a policy's place among the trained ones.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from offbeat.experience.config import StoreError
+from offbeat.experience.journal import Journal
+from offbeat.experience.log import Commit, Log, read_table, write_table
+from offbeat.experience.messages import PollResponse, Report
+from offbeat.experience.policy_queue import PolicyQueue
+from offbeat.experience.records import Group
+from offbeat.experience.schema import SerializedTable, from_table, to_table
+from offbeat.experience.specs import EvalSet, QueueSpec, Recovered, StoreSpec, Summary, Taken, TakenGroup
+from offbeat.experience.store import Store
+from offbeat.experience.summaries import evaluation_metrics, first_error, step_metrics
+from offbeat.storage.disk import Disk
+from offbeat.storage.files import write_once
+from offbeat.waiting import BackgroundTasks, Waiters
+
+_POLL = 1.0  # seconds
+
+
+class Versions(Protocol):
+    """A policy's chain of weight versions, of which this module needs only the newest number."""
+
+    head: int
+
+
+class StoreService:
+    _tasks: BackgroundTasks
+
+    async def _open_store(self, spec: StoreSpec, disk: Disk, chains: Sequence[Versions]) -> Recovered:
+        self._spec, self._disk, self._chains = spec, disk, chains
+        self._waiters = Waiters()
+        self._polls: dict[str, Waiters] = {}  # by worker, so that a report does not look at every worker's poll
+        self._polled_heads: tuple[int, ...] = ()  # the versions that all polls were last woken for
+        self._commits: dict[int, tuple[int, asyncio.Task[None]]] = {}  # each policy's last step, and its write
+        self._recent: dict[int, tuple[int, list[Group]]] = {}  # and its groups, so that they need not be read back
+        self._evaluations: dict[int, asyncio.Task[dict[str, Summary]]] = {}
+        self._first_admission: float | None = None
+        recovered = await disk.run(self._recover)
+        if spec.paths:
+            self._tasks.spawn(self._keep_journal())
+        return recovered
+
+    def _recover(self) -> Recovered:
+        spec, paths, limits = self._spec, self._disk.paths, self._spec.config
+        self._journal = Journal(paths.journal)
+        self._logs = [Log(paths.of(each.name).experience, spec.policies) for each in spec.queues]
+        queues = list(map(self._recover_queue, spec.queues, self._logs, self._chains))
+        steps = tuple(queue.ledger.step for queue in queues)
+        events, damage = self._journal.read()
+        self._store = Store(
+            queues, spec.order, spec.sampling, max_bytes=limits.max_mb * 2**20, pacing=limits.pacing, journal=events
+        )
+        return Recovered(steps, self._store.heads, max(queue.ledger.outstanding for queue in queues), damage)
+
+    def _recover_queue(self, spec: QueueSpec, log: Log, chain: Versions) -> PolicyQueue:
+        step = log.count()
+        if not step - 1 <= chain.head <= step:
+            raise StoreError(
+                f"{self._disk.paths.of(spec.name).root}: the log has {step} steps but the weights end at version "
+                f"{chain.head}, so files are missing. Restore them from a copy, or fork a new run from a checkpoint "
+                "with run.from."
+            )
+        return PolicyQueue(
+            spec.groups,
+            spec.steps,
+            name=spec.name,
+            roles=[role for role, name in self._spec.policies.items() if name == spec.name],
+            advantage=spec.load_advantage() if spec.load_advantage else None,
+            step=step,
+            head=chain.head,
+            settled=log.settled_ids(),
+        )
+
+    # Rollout workers
+
+    async def join(self, worker: str, capacity: int, foreign: bool = False) -> None:
+        self._store.join(worker, capacity, foreign)
+
+    async def leave(self, worker: str) -> None:
+        self._store.leave(worker)
+        self._polls.pop(worker, None)
+        self._changed()
+
+    async def poll(self, worker: str) -> PollResponse:
+        await self._polls.setdefault(worker, Waiters()).until(lambda: self._store.poll_ready(worker), _POLL)
+        response = self._store.poll(worker)
+        for assignment in response.assignments:
+            assignment.row = self._spec.datasets[assignment.prompt.source][assignment.prompt.prompt_id].to_json()
+        return response
+
+    async def report(self, worker: str, report: Report) -> None:
+        self._store.report(worker, report)
+        self._changed()
+
+    # The controller
+
+    async def admit(self, workers: int) -> None:
+        """Begin admitting, once this many workers have reported, so that the first groups are spread over them."""
+        joined = self._store.balancer.workers
+        await self._waiters.until(lambda: sum(each.versions is not None for each in joined.values()) >= workers)
+        self._store.admitting = True
+        self._store.dispatch()
+        self._changed()
+
+    async def take(self, step: int, policy_index: int = 0) -> Taken:
+        """Wait for finished groups that this step may train, and assign them to it."""
+        store, ledger = self._store, self._store.queues[policy_index].ledger
+        while (
+            not (groups := store.take(step, policy_index)) and ledger.step == step and not store.exhausted(policy_index)
+        ):
+            if not ledger.outstanding:
+                store.announce(
+                    step, policy_index
+                )  # a loop that holds versions back must not wait for groups that need them
+            self._changed()
+            await self._waiters.until(lambda: store.can_take(policy_index), _POLL)
+        self._changed()
+        taken = [
+            TakenGroup(
+                group.group_id,
+                group.prompt.source,
+                group.prompt.prompt_id,
+                tuple(episode.outcome.reward for episode in group.episodes),
+            )
+            for group in groups
+        ]
+        return Taken(taken, ledger.step > step, ledger.step == step and store.exhausted(policy_index))
+
+    async def commit(self, commit: Commit, policy_index: int = 0) -> None:
+        """Write a step to the log. A restarted learner that asks again waits for the same write."""
+        if self._commits.get(policy_index, [None])[0] != commit.step:
+            self._commits[policy_index] = commit.step, self._tasks.spawn(self._commit(commit, policy_index))
+        await asyncio.shield(self._commits[policy_index][1])
+
+    async def _commit(self, commit: Commit, policy_index: int) -> None:
+        await asyncio.gather(*self._evaluations.values())  # keeps the learner within a step of what is evaluated
+        groups = self._store.to_commit(commit.step, policy_index)
+        given = sorted(group_id for batch in commit.batches for group_id in batch)
+        is_open = self._store.queues[policy_index].ledger.step <= commit.step
+        if is_open or given != sorted(group.group_id for group in groups if not group.dropped):
+            raise StoreError(
+                f"Step {commit.step}: the learner was not given each of the step's groups once. In the loop, pass "
+                "every group of run.store.take(step) to run.learner.accumulate before run.learner.step()."
+            )
+        if len(self._logs) > 1:
+            await self._flush()  # what one policy has trained on, a resume must not sample anew for another
+        await self._disk.write(lambda: self._logs[policy_index].write(commit, groups))
+        self._recent[policy_index] = commit.step, groups
+        self._store.committed(commit.step, groups, policy_index)
+        self._changed()
+
+    async def committed(self, step: int, policy_index: int = 0) -> Commit:
+        return await self._disk.run(lambda: self._logs[policy_index].commit(step))
+
+    async def announce(self, version: int, policy_index: int = 0) -> None:
+        """Tell the workers of a published version. They fetch it while episodes in flight carry on."""
+        self._store.announce(min(version, self._chains[policy_index].head), policy_index)
+        self._changed()
+
+    async def summary(self, step: int, policy_index: int = 0) -> Summary:
+        queue, groups = self._store.queues[policy_index], await self._logged(step, policy_index)
+        metrics: dict[str, float] = {
+            **step_metrics(groups, step),
+            "store/outstanding": queue.ledger.outstanding,
+            "store/ready": queue.ledger.ready,
+            "store/window": queue.pacer.window,
+            "store/bytes": self._store.held_bytes,
+            "rollout/workers": len(self._store.balancer.workers),
+            "rollout/moves": self._store.balancer.moves,
+        }
+        return Summary(metrics, first_error(groups))
+
+    async def clock(self) -> tuple[float, int]:
+        """Seconds since the first admission (or since the start, after a resume), and tokens sampled in all."""
+        return time.monotonic() - (self._first_admission or time.monotonic()), self._store.sampled_tokens
+
+    async def conclude(self, policy_index: int = 0) -> None:
+        """Log the groups that were dropped after a policy's last step."""
+        if dropped := self._store.to_commit(None, policy_index):
+            await self._disk.write(lambda: self._logs[policy_index].write_dropped(dropped))
+            self._store.committed(None, dropped, policy_index)
+        await self._flush(snapshot=True)
+
+    async def close(self) -> None:
+        """Make durable all that has been reported."""
+        self._store.admitting = False
+        if self._spec.paths:
+            await self._flush()
+            await self._disk.run(lambda: None)  # with nothing new, an earlier flush may still be writing
+
+    # Evaluation
+
+    async def evaluate(self, versions: tuple[int, ...]) -> None:
+        """Start to evaluate these versions of the policies. The evaluation is known by their sum."""
+        for index, version in enumerate(versions):
+            self._store.announce(min(version, self._chains[index].head), index)
+        sets = self._spec.eval_sets
+        wanted = [each for each in sets if not self._disk.paths.evaluation(each.name, sum(versions)).exists()]
+        for each in wanted:
+            self._store.evaluate(each.dataset.name, each.prompt_ids, each.samples, each.sampling)
+        self._changed()
+
+        async def evaluate_all() -> dict[str, Summary]:
+            return {each.name: await self._evaluate(each, versions, each in wanted) for each in sets}
+
+        self._evaluations = {sum(versions): self._tasks.spawn(evaluate_all())}
+
+    async def evaluation(self, version: int) -> dict[str, Summary]:
+        return await asyncio.shield(self._evaluations[version])
+
+    async def _evaluate(self, eval_set: EvalSet, versions: tuple[int, ...], sampling: bool) -> Summary:
+        path, source = self._disk.paths.evaluation(eval_set.name, sum(versions)), eval_set.dataset.name
+        if sampling:
+            await self._waiters.until(lambda: self._store.has_evaluated(source))
+            groups = self._store.evaluated(source)
+            self._changed()
+            await self._disk.write(lambda: write_table(path, to_table(groups, None, "evaluated", self._spec.policies)))
+        else:
+            groups = await self._disk.run(lambda: from_table(read_table(path)))
+        metrics = evaluation_metrics(groups)
+        if not (scores := path.with_suffix(".json")).exists():
+            record = {"set": eval_set.name, "version": sum(versions), **metrics, "sampling": vars(eval_set.sampling)}
+            if len(versions) > 1:
+                record["versions"] = {own.name: each for own, each in zip(self._spec.queues, versions, strict=True)}
+            await self._disk.write(lambda: write_once(scores, json.dumps(record).encode() + b"\n"))
+        return Summary(metrics, first_error(groups))
+
+    # The learner
+
+    async def groups(self, step: int, group_ids: list[int], policy_index: int = 0) -> SerializedTable:
+        by_id = self._store.queues[policy_index].groups
+        if group_ids[0] not in by_id:
+            by_id = {group.group_id: group for group in await self._logged(step, policy_index)}
+        return SerializedTable(to_table([by_id[group_id] for group_id in group_ids], step))
+
+    async def _logged(self, step: int, policy_index: int) -> list[Group]:
+        if self._recent.get(policy_index, [None])[0] != step:
+            self._recent[policy_index] = step, await self._disk.run(lambda: self._logs[policy_index].groups(step))
+        return self._recent[policy_index][1]
+
+    # The journal
+
+    async def _keep_journal(self) -> None:
+        while True:
+            await self._flush()
+            await asyncio.sleep(self._spec.config.flush_interval)
+
+    async def _flush(self, snapshot: bool = False) -> None:
+        snapshot = snapshot or self._journal.wants_snapshot
+        if (events := self._store.changes(snapshot)) or snapshot:
+            await self._disk.write(lambda: self._journal.write(events, snapshot))
+
+    def _changed(self) -> None:
+        if self._first_admission is None and any(queue.ledger.admitted for queue in self._store.queues):
+            self._first_admission = time.monotonic()
+        if self._store.failure:
+            self._tasks.fail(self._store.failure)
+        self._waiters.wake()
+        notified, heads = self._store.pop_notified(), self._store.heads
+        for worker in self._polls.keys() & notified if heads == self._polled_heads else self._polls:
+            self._polls[worker].wake()
+        self._polled_heads = heads

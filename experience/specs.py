@@ -1,0 +1,92 @@
+"""What the store is given when it starts, and what it tells the controller."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offbeat.experience.advantages import Advantage
+from offbeat.experience.config import GroupConfig, StoreConfig
+from offbeat.experience.messages import Sampling
+from offbeat.experience.prompts import PromptOrder
+from offbeat.storage.paths import RunPaths
+
+
+class Rows(Protocol):
+    """An `envs.data.Dataset`. Its rows go to the workers as JSON."""
+
+    name: str
+    digest: str
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)
+class EvalSet:
+    name: str
+    dataset: Rows
+    prompt_ids: NDArray[np.int64]
+    samples: int
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class QueueSpec:
+    """A trained policy, as the store sees it."""
+
+    name: str
+    groups: GroupConfig
+    steps: int
+    load_advantage: Callable[[], Advantage] | None  # the user's own
+
+
+@dataclass(frozen=True)
+class StoreSpec:
+    paths: RunPaths | None  # an evaluation alone keeps nothing
+    run_id: str
+    config: StoreConfig
+    queues: list[QueueSpec]
+    policies: dict[str, str]  # by role, frozen ones too
+    order: PromptOrder
+    datasets: Mapping[str, Rows]  # by name, those of the evaluation sets too
+    eval_sets: list[EvalSet]
+    sampling: Sampling
+    models: dict[str, Path]  # by fingerprint
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """What a store found in the run folder."""
+
+    steps: tuple[int, ...]  # by policy, the first that is not committed
+    heads: tuple[int, ...]
+    groups: int  # in flight, from the journal
+    damage: str | None
+
+
+@dataclass(frozen=True)
+class TakenGroup:
+    """What the controller knows of a group that a step will train. Its tokens go straight to the learner."""
+
+    group_id: int
+    source: str
+    prompt_id: int
+    rewards: tuple[float | None, ...]  # by member; None is unscored
+
+
+@dataclass(frozen=True)
+class Taken:
+    groups: list[TakenGroup]
+    closed: bool  # the step has all its groups
+    exhausted: bool  # it has none, and the prompts have run out
+
+
+@dataclass(frozen=True)
+class Summary:
+    metrics: dict[str, float]
+    error: str | None  # why one of the episodes is unscored

@@ -1,0 +1,59 @@
+"""The evaluations of a run, one at a time beside training. With several policies, a version is the sum of theirs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+
+from offbeat.actors.store_actor import StoreActor
+from offbeat.actors.supervisor import Supervisor
+from offbeat.experience.specs import Summary
+from offbeat.orchestrator.metrics import Outputs
+from offbeat.orchestrator.schema import EvalSection
+
+
+class Evaluations:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        store: StoreActor,
+        out: Outputs,
+        config: EvalSection,
+        versions: Callable[[], tuple[int, ...]],
+    ) -> None:
+        self._supervisor, self._store, self._out, self._config = supervisor, store, out, config
+        self._versions = versions
+        self._seen = sum(versions()) - 1
+        self._latest: tuple[int, asyncio.Task[None]] | None = None
+        self._starting = asyncio.Lock()
+
+    async def start_if_due(self, last: bool = False) -> None:
+        every, seen, self._seen = self._config.every, self._seen, sum(self._versions())
+        if not self._config.sets or not (last or seen < 0 or (every and self._seen // every > seen // every)):
+            return
+        async with self._starting:
+            if self._latest and self._latest[0] == sum(self._versions()):
+                return
+            await self.finished()
+            versions = self._versions()
+            await self._store.evaluate(versions)
+            self._latest = sum(versions), self._supervisor.tasks.spawn(self._report(sum(versions)))
+
+    async def finished(self) -> None:
+        if self._latest:
+            await asyncio.shield(self._latest[1])
+
+    async def _report(self, version: int) -> None:
+        for name, summary in (await self._store.evaluation(version)).items():
+            self._out.trackers.log(version, {f"eval/{name}/{key}": value for key, value in summary.metrics.items()})
+            self._out.terminal.say(describe_evaluation(name, version, summary))
+
+
+def describe_evaluation(name: str, version: int, summary: Summary) -> str:
+    metrics = summary.metrics
+    if "reward" not in metrics:
+        return f"eval {name}, version {version}: nothing was scored. {summary.error}"
+    passes = "".join(f"  {key} {value:.3f}" for key, value in metrics.items() if key.startswith("pass@"))
+    unscored = f"  {metrics['unscored']} unscored" if metrics["unscored"] else ""
+    figures = f"reward {metrics['reward']:.3f}{passes}  {metrics['prompts']} prompts{unscored}"
+    return f"eval {name}, version {version}: {figures}"

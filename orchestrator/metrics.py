@@ -1,0 +1,101 @@
+"""Each step's metrics, and the warnings that they give rise to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from offbeat.actors.gauges import Gauges
+from offbeat.actors.store_actor import StoreActor
+from offbeat.actors.supervisor import Supervisor
+from offbeat.orchestrator.recorder import Recorder, read_lines
+from offbeat.orchestrator.terminal import Terminal
+from offbeat.orchestrator.trackers import Trackers
+from offbeat.orchestrator.trainer import Trainer
+from offbeat.storage.paths import POLICY, RunPaths
+
+_MISMATCH = 0.1  # nats a token between sampler and learner on the same weights; bf16 alone stays far below
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The places that metrics and messages go to."""
+
+    recorder: Recorder
+    terminal: Terminal
+    trackers: Trackers
+
+
+class MetricsLog:
+    """Sends one policy's metrics to the run folder, the terminal, Ray's gauges and the trackers."""
+
+    def __init__(
+        self, supervisor: Supervisor, store: StoreActor, out: Outputs, run: RunPaths, trainer: Trainer
+    ) -> None:
+        self._supervisor, self._store, self._policy_index = supervisor, store, trainer.policy_index
+        self._policy = policy = trainer.policy
+        self._recorded = max((int(line["step"]) + 1 for line in read_lines(run.of(policy).metrics)), default=0)
+        self._recorder, self._terminal, self._trackers = out.recorder, out.terminal, out.trackers
+        self._prefix = "" if policy == POLICY else f"{policy}/"
+        self._gauges = Gauges(run.root.name if policy == POLICY else f"{run.root.name}/{policy}")
+        self._seconds, self._tokens = 0.0, 0
+        self._warned: set[str] = set()
+
+    async def record(self, step: int, known: dict[str, float]) -> dict[str, float]:
+        await self.catch_up(step)
+        seconds, tokens = await self._store.clock()
+        elapsed = seconds - self._seconds
+        known = {
+            **known,
+            "time/step": elapsed,
+            **self._recorder.idle_shares(self._policy),
+            "restarts": self._supervisor.restarts,
+        }
+        if elapsed > 0:
+            known["tokens_per_second"] = (tokens - self._tokens) / elapsed
+        self._seconds, self._tokens = seconds, tokens
+        metrics = await self._write(step, known)
+        self._terminal.step(metrics, self._policy)
+        self._gauges.set(metrics)
+        return metrics
+
+    async def catch_up(self, steps: int, known: dict[int, dict[str, float]] | None = None) -> None:
+        """Derive from the log the lines that a crash, or a loop that does not record, left out."""
+        for step in range(self._recorded, steps):
+            await self._write(step, (known or {}).get(step, {}))
+
+    async def _write(self, step: int, known: dict[str, float]) -> dict[str, float]:
+        summary = await self._store.summary(step, self._policy_index)
+        link = await self._store.link(step + 1, self._policy_index)
+        sync = {"sync/bytes": link.bytes, "sync/dense_bytes": link.dense_bytes} if link else {}
+        metrics = {"step": step, **summary.metrics, **sync, **known}
+        if step >= self._recorded:
+            self._recorder.step(metrics, self._policy)
+            self._trackers.log(step, {self._prefix + key: value for key, value in metrics.items()})
+            self._recorded = step + 1
+        self._check(metrics, summary.error)
+        return metrics
+
+    def _check(self, metrics: dict[str, float], error: str | None) -> None:
+        """Warn of what the metrics show to be wrong, once for each kind."""
+        warnings = {}
+        if error:
+            warnings["unscored"] = f"An episode got no reward and is left out (see episodes/unscored): {error}"
+        if any(key.endswith("no_answer") and value == 1 for key, value in metrics.items()):
+            warnings["no_answer"] = (
+                "No reply had an answer that the reward could find. Ask for one in the prompt, or raise "
+                "rollout.max_new_tokens."
+            )
+        if (
+            metrics.get("lag/max") == 0
+            and "foreign/episodes" not in metrics
+            and metrics.get("ratio/mean_abs_log", 0) > _MISMATCH
+        ):
+            warnings["mismatch"] = (
+                f"The engine and the learner disagree by {metrics['ratio/mean_abs_log']:.2f} nats a token on the same "
+                "version. Run `offbeat audit`, and try rollout.engine=embedded."
+            )
+        if metrics.get("learner/skipped"):
+            warnings["skipped"] = "The update was skipped: its gradient was not finite, or no token was in the loss."
+        for kind in warnings.keys() - self._warned:
+            self._warned.add(kind)
+            self._recorder.event("warning", f"Warning, step {int(metrics['step'])}: {warnings[kind]}", self._policy)
