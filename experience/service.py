@@ -116,13 +116,11 @@ class StoreService:
     async def take(self, step: int, policy_index: int = 0) -> Taken:
         """Wait for finished groups that this step may train, and assign them to it."""
         store, ledger = self._store, self._store.queues[policy_index].ledger
-        while (
-            not (groups := store.take(step, policy_index)) and ledger.step == step and not store.exhausted(policy_index)
-        ):
-            if not ledger.outstanding:
-                store.announce(
-                    step, policy_index
-                )  # a loop that holds versions back must not wait for groups that need them
+        while not (groups := store.take(step, policy_index)):
+            if ledger.step != step or store.exhausted(policy_index):
+                break
+            if not ledger.outstanding:  # a loop that holds versions back must not wait for groups that need them
+                store.announce(step, policy_index)
             self._changed()
             await self._waiters.until(lambda: store.can_take(policy_index), _POLL)
         self._changed()
