@@ -164,7 +164,6 @@ def test_the_fingerprint_follows_the_models_content_alone(folder, tmp_path):
 
 
 def test_the_store_side_imports_neither_torch_nor_transformers():
-    code = (
-        "import sys, weight_sync.source, weight_sync.chain; sys.exit(bool({'torch', 'transformers'} & {*sys.modules}))"
-    )
+    code = "import sys, offbeat.models.source, offbeat.weight_sync.chain"
+    code += "; sys.exit(bool({'torch', 'transformers'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

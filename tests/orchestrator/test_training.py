@@ -117,10 +117,14 @@ def test_the_first_update_is_the_naive_one_for_the_logged_groups(run):
 
     norm = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).norm()
     assert read_lines(run.run_dir / "metrics.jsonl")[0]["grad_norm"] == pytest.approx(float(norm), rel=1e-4)
+    moves = []
     for before, after in zip(model.parameters(), exported(run.run_dir, 1).parameters(), strict=True):
         # Adam's first step is the learning rate times the gradient's sign; bf16 resolves that on small weights.
         clear = (before.grad.abs() > 1e-5) & (before.abs() < 0.06)
-        assert torch.allclose((after - before)[clear], 1e-3 * before.grad[clear].sign(), atol=1.5e-4)
+        moves.append(((after - before) * before.grad.sign())[clear].detach())
+    # A master starts anywhere in its rounding bin, so a weight is off by up to one bf16 step, and by none on average.
+    assert (torch.cat(moves) - 1e-3).abs().max() < 2**-12
+    assert torch.cat(moves).mean().item() == pytest.approx(1e-3, rel=0.005)
 
 
 def test_the_final_model_is_the_last_version_and_deltas_are_smaller_than_dense(run):
