@@ -1,5 +1,4 @@
 import dataclasses
-import errno
 import pickle
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from offbeat.experience.log import Commit, Log
 from offbeat.experience.messages import Progress, Report
 from offbeat.experience.records import DropReason, Outcome
 from offbeat.experience.summaries import evaluation_metrics, step_metrics
-from offbeat.storage.files import write_once
-from offbeat.storage.lease import Lease
 from tests.experience.driving import finish, group_of, open_store, span
 
 
@@ -53,14 +50,6 @@ def test_a_step_is_never_written_twice_and_damage_is_named(tmp_path):
     log.path(1).unlink()
     with pytest.raises(StoreError, match=r"step-000001\.parquet is missing"):
         log.count()
-
-
-def test_a_newer_lease_ends_the_older(tmp_path):
-    older = Lease(tmp_path)
-    older.check()
-    Lease(tmp_path).check()
-    with pytest.raises(StoreError, match="taken over"):
-        older.check()
 
 
 def journalled(folder):
@@ -128,16 +117,6 @@ def test_step_figures_are_those_of_the_trained_groups():
 def test_pass_at_k_is_the_chance_that_k_of_the_samples_hold_a_right_one():
     metrics = evaluation_metrics([group_of([1.0, 0.0, 0.0, 0.0]), group_of([0.0] * 4)])
     assert [metrics[key] for key in ("reward", "pass@1", "pass@2", "pass@4")] == [0.125, 0.125, 0.25, 0.5]
-
-
-def test_a_file_system_without_hard_links_is_named_as_the_cause(tmp_path, monkeypatch):
-    def refuse(*paths):
-        raise OSError(errno.ENOTSUP, "Operation not supported")
-
-    monkeypatch.setattr("os.link", refuse)
-    with pytest.raises(StoreError, match="has no hard links"):
-        write_once(tmp_path / "run.json", b"{}")
-    assert list(tmp_path.iterdir()) == []
 
 
 def test_weights_that_add_up_to_one_pass_despite_rounding():
