@@ -12,16 +12,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import xxhash
 
+from offbeat.experience.columns import COLUMNS
 from offbeat.experience.messages import Progress, Sampling, Span
 from offbeat.experience.records import DropReason, Outcome, Prompt, Turn
-from offbeat.experience.schema import list_column, list_values
+from offbeat.experience.schema import from_arrow, to_arrow
 from offbeat.storage.files import write_once
 
-_ARRAYS = {"tokens": pa.int32(), "logprobs": pa.float32(), "versions": pa.int32()}
 _FILES_PER_SNAPSHOT = 64  # bounds the files that a resume reads, and spreads the cost of restating everything
 _CHECKSUM_BYTES = 8
 
@@ -87,22 +86,20 @@ class Journal:
 
 def _encode(events: Sequence[Event]) -> bytes:
     """A row for each event, followed by a row for each of its spans."""
-    nothing = Span(0, np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int32))
+    nothing = Span.of(0)
     rows: list[tuple[dict[str, Any], Span]] = []
     for event in events:
         if isinstance(event, Progress):
-            fields = {**vars(event), "spans": [], "outcome": event.outcome}
-            rows.append(({"kind": "progress", **fields}, nothing))
+            rows.append(({"kind": "progress", **vars(event), "spans": []}, nothing))
             rows += [({"kind": "span", "segment": span.segment, "role": span.role}, span) for span in event.merged()]
         elif isinstance(event, Dropped):
             fields = {"group_id": event.group_id, "reason": event.reason, "lane": event.policy_index}
             rows.append(({"kind": "dropped", **fields}, nothing))
         else:
             rows.append(({"kind": "admitted", **asdict(event)}, nothing))
-    columns = {name: list_column([getattr(span, name) for _, span in rows], kind) for name, kind in _ARRAYS.items()}
-    table = pa.table(
-        {"event": pa.array([json.dumps(fields, default=vars) for fields, _ in rows], pa.large_string()), **columns}
-    )
+    texts = pa.array([json.dumps(fields, default=vars) for fields, _ in rows], pa.large_string())
+    columns = {name: column for name, column in COLUMNS.items() if column.producer == "engine"}
+    table = pa.table({"event": texts, **to_arrow([span for _, span in rows], columns)})
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -112,7 +109,7 @@ def _encode(events: Sequence[Event]) -> bytes:
 def _decode(data: bytes) -> list[Event]:
     table = pa.ipc.open_stream(data).read_all()
     events: list[Any] = []
-    for text, *arrays in zip(table["event"].to_pylist(), *(list_values(table[name]) for name in _ARRAYS), strict=True):
+    for text, arrays in zip(table["event"].to_pylist(), from_arrow(table), strict=True):
         fields = json.loads(text)
         match fields.pop("kind"):
             case "admitted":
@@ -124,8 +121,7 @@ def _decode(data: bytes) -> list[Event]:
             case "progress":
                 events.append(Progress(**fields | {"outcome": fields["outcome"] and _outcome(fields["outcome"])}))
             case "span":
-                tokens, logprobs, versions = arrays
-                events[-1].spans.append(Span(fields["segment"], tokens, logprobs, versions, fields.get("role", "")))
+                events[-1].spans.append(Span(fields["segment"], **arrays, role=fields.get("role", "")))
     return events
 
 

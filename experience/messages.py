@@ -6,15 +6,17 @@ another worker needs to carry on with it.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offbeat.experience.columns import COLUMNS, FROM_ENGINE
 from offbeat.experience.records import Outcome, Prompt
-
-_ARRAYS = ("tokens", "logprobs", "versions")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Sampling:
     repetition_penalty: float = 1.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Span:
     """Tokens appended to one segment of an episode."""
 
@@ -37,6 +39,16 @@ class Span:
     logprobs: NDArray[np.float32]
     versions: NDArray[np.int32]
     role: str = ""  # whose conversation the segment is
+    # Optional columns, by name. Each goes on where its values in the segment's earlier spans ended, so its length may
+    # differ from that of `tokens`: a prompt can be reported before the engine has given its values.
+    extras: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, segment: int, role: str = "", **columns: Sequence[Any]) -> Span:
+        """From lists of values, by column. A required column that is left out is empty."""
+        arrays: Any = {name: np.array(columns.pop(name, ()), column.dtype) for name, column in FROM_ENGINE.items()}
+        extras = {name: np.array(values, COLUMNS[name].dtype) for name, values in columns.items()}
+        return cls(segment, **arrays, role=role, extras=extras)
 
 
 @dataclass
@@ -62,18 +74,7 @@ class Progress:
         by_segment: dict[int, list[Span]] = {}
         for span in self.spans:
             by_segment.setdefault(span.segment, []).append(span)
-        return [
-            Span(
-                segment,
-                np.concatenate([span.tokens for span in spans]),
-                np.concatenate([span.logprobs for span in spans]),
-                np.concatenate([span.versions for span in spans]),
-                spans[0].role,
-            )
-            if len(spans) > 1
-            else spans[0]
-            for segment, spans in by_segment.items()
-        ]
+        return [_joined(spans) if len(spans) > 1 else spans[0] for spans in by_segment.values()]
 
 
 @dataclass
@@ -106,21 +107,37 @@ class Report:
     returned: list[int] = field(default_factory=list)  # recalled groups, of which this report has the last tokens
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It travels as three arrays. Ray charges for each array, and a report may have hundreds of small ones."""
+        """Pickle it with one array for each required column: Ray charges for each array, and spans are many."""
         spans = [span for each in self.progress for span in each.spans]
-        arrays = [np.concatenate([getattr(span, name) for span in spans]) for name in _ARRAYS] if spans else []
-        shapes: list[Any] = [
-            ([(span.segment, len(span.tokens), span.role) for span in each.spans], vars(each) | {"spans": []})
-            for each in self.progress
+        fields = vars(self) | {"progress": [vars(each) | {"spans": len(each.spans)} for each in self.progress]}
+        layout = [span.segment for span in spans], [span.role for span in spans], [len(span.tokens) for span in spans]
+        extras = [
+            (index, name, values.shape, values.tobytes())
+            for index, span in enumerate(spans)
+            if span.extras
+            for name, values in span.extras.items()
         ]
-        return _unpacked, (self.versions, self.waiting, self.returned, shapes, arrays)
+        return _unpickled, (fields, *layout, _concatenated(spans) if spans else [], extras)
 
 
-def _unpacked(versions: tuple[int, ...], waiting: int, returned: list[int], shapes: Any, arrays: Any) -> Report:
-    report, end = Report(versions, [], waiting, returned), 0
-    for spans, fields in shapes:
-        report.progress.append(progress := Progress(**fields))
-        for segment, length, role in spans:
-            own, end = slice(end, end + length), end + length
-            progress.spans.append(Span(segment, arrays[0][own], arrays[1][own], arrays[2][own], role))
-    return report
+def _unpickled(fields: Any, segments: Any, roles: Any, lengths: Any, arrays: Any, extras: Any) -> Report:
+    cuts = list(map(slice, itertools.accumulate(lengths, initial=0), itertools.accumulate(lengths)))
+    spans = list(map(Span, segments, *(map(array.__getitem__, cuts) for array in arrays), roles))
+    for index, name, shape, data in extras:
+        spans[index].extras[name] = np.frombuffer(data, COLUMNS[name].dtype).reshape(shape)
+    end = 0
+    for each in fields["progress"]:
+        each["spans"] = spans[end : (end := end + each["spans"])]
+    return Report(**fields | {"progress": [Progress(**each) for each in fields["progress"]]})
+
+
+def _concatenated(spans: Sequence[Span]) -> list[Any]:
+    return [np.concatenate(list(map(attrgetter(name), spans))) for name in FROM_ENGINE]
+
+
+def _joined(spans: Sequence[Span]) -> Span:
+    fields: list[Any] = [spans[0].segment, *_concatenated(spans), spans[0].role]
+    joined = Span(*fields)
+    for name in {name for span in spans if span.extras for name in span.extras}:
+        joined.extras[name] = np.concatenate([span.extras[name] for span in spans if name in span.extras])
+    return joined

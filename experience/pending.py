@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from offbeat.experience.columns import COLUMNS, FROM_ENGINE, FROM_STORE
 from offbeat.experience.journal import Admitted, Dropped, Event
 from offbeat.experience.messages import Assignment, Progress, Span
 from offbeat.experience.records import NOT_SAMPLED, DropReason, Episode, Group, Outcome, Segment
 
-_BYTES_PER_TOKEN = 12  # id, log-probability and version
+_BYTES_PER_TOKEN = sum(np.dtype(column.dtype).itemsize for column in FROM_ENGINE.values())
 _MOST_SPANS = 32  # an episode's spans are joined beyond this, since each small array costs more than its tokens
 
 
@@ -40,7 +42,10 @@ class PendingGroup:
         episode.absorb(progress)
         if len(episode.spans) > _MOST_SPANS:
             episode.spans = episode.merged()
-        self.bytes += _BYTES_PER_TOKEN * sum(len(span.tokens) for span in progress.spans)
+        for span in progress.spans:
+            self.bytes += _BYTES_PER_TOKEN * len(span.tokens)
+            if span.extras:
+                self.bytes += sum(values.nbytes for values in span.extras.values())
         self.unfinished -= progress.outcome is not None
 
     def note_versions(self, index_of_role: Mapping[str, int]) -> None:
@@ -72,10 +77,10 @@ class PendingGroup:
             return self._group(policy_index, [_whole(episode) for episode in self.episodes])
         parts, failures = [], []
         for episode in self.episodes:
-            spans, outcome = episode.merged(), episode.outcome or _unfinished()
+            spans, outcome = episode.merged(), _outcome(episode)
             if episode.outcome and outcome.reward is None and not any(span.role in roles for span in spans):
                 info = {**outcome.info, "role": roles[0], "episode": episode.member}
-                failures.append(([_segment(replace(_EMPTY, role=roles[0]))], replace(outcome, turns=[], info=info)))
+                failures.append(([_segment(Span.of(0, roles[0]))], replace(outcome, turns=[], info=info)))
             for role in roles:
                 if own := [_segment(span) for span in spans if span.role == role]:
                     ending = outcome.roles.get(role, outcome)
@@ -83,10 +88,10 @@ class PendingGroup:
         if parts:
             parts += failures  # they failed before this policy's turn, and are counted
         else:
-            outcomes = [episode.outcome or _unfinished() for episode in self.episodes]
+            outcomes = [_outcome(episode) for episode in self.episodes]
             failed = outcomes and all(outcome.reward is None for outcome in outcomes)
             ending = replace(outcomes[0], turns=[]) if failed else Outcome(DropReason.UNUSED.value, None)
-            parts = [([_segment(replace(_EMPTY, role=roles[0]))], ending)]
+            parts = [([_segment(Span.of(0, roles[0]))], ending)]
         return self._group(policy_index, [Episode(member, *part) for member, part in enumerate(parts)])
 
     def _group(self, policy_index: int, episodes: list[Episode]) -> Group:
@@ -99,18 +104,20 @@ class PendingGroup:
         return replace(episode, spans=episode.merged(), restarted=False)
 
 
-_EMPTY = Span(0, np.empty(0, np.int32), np.empty(0, np.float32), np.empty(0, np.int32))
-
-
-def _unfinished() -> Outcome:
-    return Outcome("unfinished", None)
+def _outcome(episode: Progress) -> Outcome:
+    return episode.outcome or Outcome("unfinished", None)
 
 
 def _whole(episode: Progress) -> Episode:
-    segments = [_segment(span) for span in episode.merged() or [_EMPTY]]
-    return Episode(episode.member, segments, episode.outcome or _unfinished())
+    segments = [_segment(span) for span in episode.merged() or [Span.of(0)]]
+    return Episode(episode.member, segments, _outcome(episode))
 
 
 def _segment(span: Span) -> Segment:
-    mask, advantages = np.zeros(len(span.tokens), bool), np.zeros(len(span.tokens), np.float32)
-    return Segment(span.tokens, span.logprobs, span.versions, mask, advantages, span.role)
+    """The store's columns start at their fill value, and optional ones are padded with theirs."""
+    length = len(span.tokens)
+    arrays: Any = {name: getattr(span, name) for name in FROM_ENGINE}
+    for name, column in FROM_STORE.items():
+        arrays[name] = np.full(length, column.fill, column.dtype) if column.fill else np.zeros(length, column.dtype)
+    extras = {name: COLUMNS[name].padded(values, 0, length - len(values)) for name, values in span.extras.items()}
+    return Segment(**arrays, role=span.role, extras=extras)

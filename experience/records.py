@@ -1,8 +1,4 @@
-"""Settled episodes, as the learner and the log see them.
-
-Token ids are only ever appended. Every per-token array of a segment has the same length, and position `i` describes
-`tokens[i]` itself: its log-probability is that of drawing it after `tokens[:i]`.
-"""
+"""Finished episodes, as the learner and the log see them. `columns.py` declares their per-token arrays."""
 
 from __future__ import annotations
 
@@ -27,7 +23,10 @@ class DropReason(StrEnum):
 
 @dataclass
 class Segment:
-    """One context and what was sampled in it: a row of the log. An episode whose context was rewritten has several."""
+    """One context and what was sampled in it: a row of the log. An episode whose context was rewritten has several.
+
+    Its arrays are equally long.
+    """
 
     tokens: NDArray[np.int32]
     logprobs: NDArray[np.float32]  # of the distribution really drawn from; 0 where not sampled
@@ -35,6 +34,7 @@ class Segment:
     loss_mask: NDArray[np.bool_]  # sampled, and in an episode that is trained; never at position 0
     advantages: NDArray[np.float32]
     role: str = ""  # empty where the recipe names no roles
+    extras: dict[str, NDArray[Any]] = field(default_factory=dict)  # the optional columns that it has, by name
 
 
 @dataclass(frozen=True)

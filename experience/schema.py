@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
+import math
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from offbeat.experience.columns import COLUMNS, REQUIRED, Column
+from offbeat.experience.messages import Span
 from offbeat.experience.records import FOREIGN, DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
 from offbeat.storage.paths import POLICY
 
-_PER_TOKEN = {
-    "tokens": pa.int32(),
-    "loss_mask": pa.bool_(),
-    "logprobs": pa.float32(),
-    "versions": pa.int32(),
-    "advantages": pa.float32(),
-}
+
+def _arrow_type(column: Column) -> pa.DataType:
+    """Lists of variable length, so that the type is the same for every model. Inner ones may outgrow 32-bit offsets."""
+    kind = pa.from_numpy_dtype(column.dtype)
+    for _ in column.axes:
+        kind = pa.large_list(kind)
+    return pa.list_(kind)
+
+
 SCHEMA = pa.schema(
     {
         "step": pa.int32(),
@@ -40,14 +46,20 @@ SCHEMA = pa.schema(
         "finish_reason": pa.string(),
         "turns": pa.list_(pa.struct({"tokens": pa.int32(), "reward": pa.float64()})),
         "info": pa.string(),
-        **{name: pa.list_(kind) for name, kind in _PER_TOKEN.items()},
+        **{name: _arrow_type(column) for name, column in REQUIRED.items()},
         # Always null so far. They are here so that files with and without them will read as one table.
         "top_tokens": pa.list_(pa.list_(pa.int32())),
         "top_logprobs": pa.list_(pa.list_(pa.float32())),
         "media": pa.list_(pa.struct({"position": pa.int32(), "type": pa.string(), "uri": pa.string()})),
     }
 )
-_RESERVED = ("top_tokens", "top_logprobs", "media")
+PER_ROW = SCHEMA.names[: SCHEMA.names.index("tokens")]
+
+
+def _schema() -> pa.Schema:
+    """Optional columns come last, and are there even if all null: a folder's first file gives its table's columns."""
+    optional = (pa.field(name, _arrow_type(column)) for name, column in COLUMNS.items() if column.optional)
+    return functools.reduce(pa.Schema.append, optional, SCHEMA)
 
 
 def to_table(
@@ -77,21 +89,16 @@ def to_table(
                 policy = FOREIGN if group.foreign else (policies or {}).get(segment.role, POLICY)
                 rows.append({**shared, "segment": index, "policy": policy})
             segments += episode.segments
-    columns = [
-        list_column([getattr(segment, field.name) for segment in segments], _PER_TOKEN[field.name])
-        if field.name in _PER_TOKEN
-        else pa.array([row.get(field.name) for row in rows], field.type)
-        for field in SCHEMA
-    ]
-    return pa.Table.from_arrays(columns, schema=SCHEMA)
+    arrays = {name: pa.array([row[name] for row in rows], SCHEMA.field(name).type) for name in PER_ROW}
+    arrays |= to_arrow(segments, COLUMNS)
+    arrays |= {each.name: pa.nulls(len(rows), each.type) for each in SCHEMA if each.name not in arrays}
+    return pa.Table.from_pydict(arrays, _schema())
 
 
 def from_table(table: pa.Table) -> list[Group]:
     """Groups in the table's order. Their arrays may be read-only views of it."""
-    arrays = {name: list_values(table[name]) for name in _PER_TOKEN}
-    rows = table.drop_columns([*_PER_TOKEN, *_RESERVED]).to_pylist()
     groups: dict[int, Group] = {}
-    for index, row in enumerate(rows):
+    for row, arrays in zip(table.select(PER_ROW).to_pylist(), from_arrow(table), strict=True):
         if row["group_id"] not in groups:
             prompt = Prompt(row["source"], row["epoch"], row["prompt_id"])
             reason = DropReason(row["reason"]) if row["reason"] else None
@@ -103,7 +110,7 @@ def from_table(table: pa.Table) -> list[Group]:
             turns = [Turn(**turn) for turn in row["turns"]]
             outcome = Outcome(row["finish_reason"], row["reward"], dict(row["rewards"]), turns, json.loads(row["info"]))
             episodes.append(Episode(row["member"], [], outcome))
-        episodes[-1].segments.append(Segment(**{name: values[index] for name, values in arrays.items()}))
+        episodes[-1].segments.append(Segment(**arrays))
     return list(groups.values())
 
 
@@ -118,19 +125,52 @@ class SerializedTable:
 
 
 def _unwrap(batch: Any) -> pa.Table:
-    return pa.Table.from_batches([pa.ipc.read_record_batch(pa.py_buffer(batch), SCHEMA)])
+    return pa.Table.from_batches([pa.ipc.read_record_batch(pa.py_buffer(batch), _schema())])
 
 
-def list_column(arrays: Sequence[np.ndarray], kind: pa.DataType) -> pa.ListArray:
-    offsets = np.cumsum([0, *map(len, arrays)])
-    values = pa.array(np.concatenate(arrays) if arrays else [], kind)
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+def to_arrow(records: Sequence[Span | Segment], columns: Mapping[str, Column]) -> dict[str, pa.Array]:
+    """These per-token columns, with a row for each record. An optional one is null where the record lacks it."""
+    return {
+        name: _lists([each.extras.get(name) if column.optional else getattr(each, name) for each in records], column)
+        for name, column in columns.items()
+    }
 
 
-def list_values(column: pa.ChunkedArray) -> list[Any]:
-    """A numpy array for each row of a list column."""
-    arrays = []
+def from_arrow(table: pa.Table) -> list[dict[str, Any]]:
+    """The per-token columns that the table has, as keyword arguments of a `Span` or `Segment` for each row."""
+    rows: list[dict[str, Any]] = [{"extras": {}} for _ in range(len(table))]
+    for name in filter(COLUMNS.__contains__, table.column_names):
+        for row, values in zip(rows, _arrays(table[name]), strict=True):
+            if values is not None:
+                (row if name in REQUIRED else row["extras"])[name] = values
+    return rows
+
+
+def _lists(arrays: Sequence[Any], column: Column) -> pa.Array:
+    present = [each for each in arrays if each is not None]
+    if not present:
+        return pa.nulls(len(arrays), _arrow_type(column))
+    values = pa.array(np.concatenate(present, axis=None if column.axes else 0), pa.from_numpy_dtype(column.dtype))
+    for axis in range(len(column.axes), 0, -1):  # rows differ in shape where they are of different models
+        sizes = np.repeat([each.shape[axis] for each in present], [math.prod(each.shape[:axis]) for each in present])
+        values = pa.LargeListArray.from_arrays(np.append(0, sizes.cumsum()), values)
+    offsets = np.cumsum([0, *(0 if each is None else len(each) for each in arrays)])
+    nulls = pa.array([each is None for each in arrays]) if len(present) < len(arrays) else None
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, mask=nulls)
+
+
+def _arrays(column: pa.ChunkedArray) -> Iterator[Any]:
     for chunk in column.chunks:
-        values = chunk.values.to_numpy(zero_copy_only=False)
-        arrays += [values[start:end] for start, end in itertools.pairwise(chunk.offsets.to_numpy())]
-    return arrays
+        if chunk.null_count or pa.types.is_nested(chunk.type.value_type):
+            yield from (_array(row.values) if row.is_valid else None for row in chunk)
+        else:
+            values = chunk.values.to_numpy(zero_copy_only=False)
+            yield from (values[start:end] for start, end in itertools.pairwise(chunk.offsets.to_numpy()))
+
+
+def _array(values: pa.Array) -> Any:
+    shape = [len(values)]
+    while pa.types.is_nested(values.type):
+        shape.append(len(values[0]))
+        values = values.flatten()
+    return values.to_numpy(zero_copy_only=False).reshape(shape)

@@ -7,8 +7,10 @@ distribution. An update never ends a request: it goes on, with its remaining bud
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
 
 from offbeat.experience.messages import Sampling
 from offbeat.rollout.config import RolloutError
@@ -45,6 +47,8 @@ class Chunk:
     logprobs: list[float]
     version: int
     finish_reason: str | None = None  # `stop` or `length`, on the last chunk; `stop` where both hold
+    # Optional columns, by name. The values end at the last of `tokens`, and may reach back into the context.
+    extras: dict[str, NDArray[Any]] = field(default_factory=dict)
 
 
 class Engine(Protocol):

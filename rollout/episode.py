@@ -188,7 +188,7 @@ class EpisodeLoop:
                         raise _Unscored("error", "the foreign model drew a padding id that the policy does not have")
                     count = chat.until_stop(turn, chunk.tokens, state.stop)
                     turn += chunk.tokens[:count]
-                    transcript.append(chunk.tokens[:count], chunk.logprobs[:count], chunk.version)
+                    transcript.append(chunk, count)
                     if finish_reason := chunk.finish_reason if count is None else "stop":
                         break
                 else:

@@ -7,14 +7,18 @@ can go on.
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
+from offbeat.experience.columns import COLUMNS, FROM_ENGINE
 from offbeat.experience.messages import Progress, Span
 from offbeat.experience.records import NOT_SAMPLED, Outcome
 from offbeat.models.messages import Message
+from offbeat.rollout.config import RolloutError
+from offbeat.rollout.engine import Chunk
 
 
 @dataclass
@@ -52,13 +56,34 @@ class State:
         return [turn for turn, speaker in zip(self.turns, self.speakers, strict=True) if speaker == role]
 
 
-@dataclass
 class _Segment:
-    role: str
-    tokens: list[int]
-    logprobs: list[float]
-    versions: list[int]
-    reported: int = 0
+    """One context. Of what has been reported, it keeps only the token ids."""
+
+    def __init__(self, span: Span) -> None:
+        self.role = span.role
+        self.tokens: list[int] = span.tokens.tolist()
+        self.sampled: list[int] = span.tokens[span.versions != NOT_SAMPLED].tolist()
+        self.unreported: dict[str, list[Any]] = defaultdict(list)  # by column
+        self._covered = {name: len(values) for name, values in span.extras.items()}  # tokens that have a value
+
+    def extend(self, tokens: list[int], **columns: list[Any]) -> None:
+        self.tokens += tokens
+        columns["tokens"] = tokens
+        for name, column in FROM_ENGINE.items() if tokens else ():
+            self.unreported[name] += columns[name] if name in columns else [column.fill] * len(tokens)
+
+    def extend_optional(self, name: str, values: NDArray[Any], end: int) -> None:
+        """`values` are for the tokens before position `end`. A token that already has a value keeps it."""
+        column, start, covered = COLUMNS.get(name), end - len(values), self._covered.get(name, 0)
+        declared = column and (column.producer, column.optional, column.dtype, 1 + len(column.axes))
+        if not column or declared != ("engine", True, values.dtype, values.ndim) or start < 0:
+            raise RolloutError(
+                f"The engine gave {name} as {values.dtype} {list(values.shape)} for {end} tokens, and its declaration "
+                f"is {column}. Make the engine agree with an optional column in experience/columns.py."
+            )
+        if len(new := values[max(covered - start, 0) : max(len(self.tokens) - start, 0)]):
+            self.unreported[name] += list(column.padded(new, max(start - covered, 0), 0))
+            self._covered[name] = len(self.tokens)
 
 
 class Transcript:
@@ -67,10 +92,7 @@ class Transcript:
         self.state = State(**json.loads(progress.state or "{}"))
         self.state.speakers = self.state.speakers or [""] * len(self.state.turns)  # a journal may lack them
         self.outcome: Outcome | None = None
-        self._segments = [
-            _Segment(span.role, span.tokens.tolist(), span.logprobs.tolist(), span.versions.tolist(), len(span.tokens))
-            for span in progress.merged()
-        ]
+        self._segments = [_Segment(span) for span in progress.merged()]
         self._new_state: str | None = None
         self._restarted = False
 
@@ -85,30 +107,27 @@ class Transcript:
     @property
     def sampled(self) -> list[int]:
         """By the role whose turn it is."""
-        return [
-            token
-            for segment in self._segments
-            if segment.role == self.state.role
-            for token, version in zip(segment.tokens, segment.versions, strict=True)
-            if version != NOT_SAMPLED
-        ]
+        return [token for segment in self._segments if segment.role == self.state.role for token in segment.sampled]
 
     @property
     def open_turn(self) -> list[int]:
         return self.sampled[sum(tokens for tokens, _ in self.state.turns_of(self.state.role)) :]
 
     def begin_segment(self, tokens: list[int]) -> None:
-        self._segments.append(_Segment(self.state.role, [], [], []))
+        self._segments.append(_Segment(Span.of(0, self.state.role)))
         self.append_unsampled(tokens)
 
     def append_unsampled(self, tokens: list[int]) -> None:
-        self.append(tokens, [0.0] * len(tokens), NOT_SAMPLED)
+        self._current.extend(tokens)
 
-    def append(self, tokens: list[int], logprobs: list[float], version: int) -> None:
-        segment = next(segment for segment in reversed(self._segments) if segment.role == self.state.role)
-        segment.tokens += tokens
-        segment.logprobs += logprobs
-        segment.versions += [version] * len(tokens)
+    def append(self, chunk: Chunk, count: int | None = None) -> None:
+        """Add the chunk's first `count` tokens, or all of them."""
+        segment, tokens = self._current, chunk.tokens[:count]
+        end = len(segment.tokens) + len(chunk.tokens)
+        segment.sampled += tokens
+        segment.extend(tokens, logprobs=chunk.logprobs[:count], versions=[chunk.version] * len(tokens))
+        for name, values in chunk.extras.items():
+            segment.extend_optional(name, values, end)
 
     def save_state(self) -> None:
         """Reports carry the state as it is now; later changes stay private until the next call."""
@@ -121,28 +140,18 @@ class Transcript:
 
     def drain(self) -> Progress | None:
         """What is new since the last call, in one span a segment."""
-        spans = [
-            _unreported(index, segment)
-            for index, segment in enumerate(self._segments)
-            if segment.reported < len(segment.tokens)
-        ]
+        segments = self._segments
+        spans = [Span.of(index, each.role, **each.unreported) for index, each in enumerate(segments) if each.unreported]
         if self.outcome and not spans:  # the log needs a row even for an episode that never began
-            last = self._segments[-1] if self._segments else _Segment("", [], [], [])
-            spans = [_unreported(max(len(self._segments) - 1, 0), last)]
+            spans = [Span.of(len(segments) - 1, segments[-1].role) if segments else Span.of(0)]
         if not spans and self._new_state is None:
             return None
         progress = Progress(self.group_id, self.member, spans, self._new_state, self.outcome, self._restarted)
         self._new_state, self._restarted = None, False
-        for segment in self._segments:
-            segment.reported = len(segment.tokens)
+        for segment in segments:
+            segment.unreported.clear()
         return progress
 
-
-def _unreported(index: int, segment: _Segment) -> Span:
-    return Span(
-        index,
-        np.array(segment.tokens[segment.reported :], np.int32),
-        np.array(segment.logprobs[segment.reported :], np.float32),
-        np.array(segment.versions[segment.reported :], np.int32),
-        segment.role,
-    )
+    @property
+    def _current(self) -> _Segment:
+        return next(segment for segment in reversed(self._segments) if segment.role == self.state.role)

@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from offbeat.analysis.audit.findings import Check, counted
-from offbeat.analysis.audit.survey import PER_TOKEN, LogFile, Row
+from offbeat.analysis.audit.survey import LogFile, Row
+from offbeat.experience.columns import REQUIRED
 from offbeat.experience.records import NOT_SAMPLED
 
 _ROUNDING = 1e-4  # a log-probability may be this far above 0
@@ -67,18 +68,18 @@ class Episodes:
 
 
 def _row_fault(row: Row) -> str | None:
-    tokens, mask, logprobs, versions, advantages = (row[name] for name in PER_TOKEN)
-    for name in PER_TOKEN:
-        if len(row[name]) != len(tokens):
-            return f"has {len(tokens)} tokens and {len(row[name])} {name}"
+    tokens, logprobs, versions = row["tokens"], row["logprobs"], row["versions"]
+    for name, values in ({name: row[name] for name in REQUIRED} | row["extras"]).items():
+        if len(values) != len(tokens):
+            return f"has {len(tokens)} tokens and {len(values)} {name}"
     sampled = versions != NOT_SAMPLED
     faults = {
         "a negative token id or version": (tokens < 0) | (versions < NOT_SAMPLED),
         "a sampled token with no context": sampled[:1],
-        "a token in the loss that was not sampled": mask & ~sampled,
+        "a token in the loss that was not sampled": row["loss_mask"] & ~sampled,
         "a log-probability for a token that was not sampled": (logprobs != 0) & ~sampled,
         "a log-probability that is above 0 or not finite": ~np.isfinite(logprobs) | (logprobs > _ROUNDING),
-        "an advantage that is not finite": ~np.isfinite(advantages),
+        "an advantage that is not finite": ~np.isfinite(row["advantages"]),
     }
     for fault, where in faults.items():
         if where.any():

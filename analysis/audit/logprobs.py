@@ -21,7 +21,7 @@ from offbeat.analysis.audit.survey import LogFile, Row, Survey
 from offbeat.experience.config import StoreError
 from offbeat.experience.log import read_table
 from offbeat.experience.records import FOREIGN, NOT_SAMPLED
-from offbeat.experience.schema import list_values
+from offbeat.experience.schema import from_arrow
 
 # In nats, at temperatures of 1 and above. A lower temperature magnifies the logits' rounding, and these with it.
 _EXACT = 5e-4  # for each token, from an engine that computed in fp32
@@ -94,9 +94,9 @@ class Recomputation:
             except StoreError as error:
                 self._check.fail(str(error))
                 continue
-            columns = [list_values(table[name]) for name in ("tokens", "logprobs", "versions")]
+            rows = from_arrow(table)
             for index, place in spans:
-                tokens, stored, versions = (column[index] for column in columns)
+                tokens, stored, versions = rows[index]["tokens"], rows[index]["logprobs"], rows[index]["versions"]
                 if tokens.max() >= module.get_input_embeddings().weight.shape[0]:
                     self._check.fail(f"{place} has the token id {tokens.max()}, which the model lacks")
                     continue

@@ -19,12 +19,13 @@ import pyarrow as pa
 
 from offbeat.analysis.audit.findings import Check, counted
 from offbeat.errors import OffbeatError, explain_os_errors
+from offbeat.experience.columns import REQUIRED
 from offbeat.experience.config import GroupConfig, StoreError
 from offbeat.experience.journal import Admitted, Journal
 from offbeat.experience.log import Log, read_table
 from offbeat.experience.prompts import Source
 from offbeat.experience.records import FOREIGN
-from offbeat.experience.schema import SCHEMA, list_values
+from offbeat.experience.schema import PER_ROW, SCHEMA, from_arrow
 from offbeat.learner.checkpoints import Checkpoints
 from offbeat.models.config import ModelConfig
 from offbeat.orchestrator.recorder import read_lines
@@ -34,20 +35,8 @@ from offbeat.storage.paths import POLICY
 from offbeat.weight_sync.chain import Chain
 from offbeat.weight_sync.config import WeightsError
 
-PER_TOKEN = ("tokens", "loss_mask", "logprobs", "versions", "advantages")
-_REQUIRED = (
-    "status",
-    "source",
-    "epoch",
-    "prompt_id",
-    "group_id",
-    "member",
-    "segment",
-    "floor",
-    "temperature",
-    "policy",
-)
-_SCALARS = (*_REQUIRED, "step", "reason", "reward", "finish_reason", "turns")
+_SCALARS = [name for name in PER_ROW if name not in ("rewards", "info")]
+_NULLABLE = ("step", "reason", "reward", "finish_reason")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, IndexError)  # what reading the wrong JSON raises
 _JOURNAL_TRIES = 3  # a snapshot deletes the files before it, perhaps while they are being read
 
@@ -277,14 +266,11 @@ def _in_force(table: pa.Table, step: int) -> InForce:
 
 
 def _rows(table: pa.Table) -> list[Row]:
-    for name in (*_SCALARS, *PER_TOKEN):
+    for name in (*_SCALARS, *REQUIRED):
         if name not in table.column_names or table[name].type != SCHEMA.field(name).type:
             raise ValueError(f"it has no column {name} of type {SCHEMA.field(name).type}")
-        nulls = table[name].null_count if name in (*_REQUIRED, "turns", *PER_TOKEN) else 0
-        if nulls or (name in PER_TOKEN and any(chunk.values.null_count for chunk in table[name].chunks)):
+        nulls = 0 if name in _NULLABLE else table[name].null_count
+        if nulls or (name in REQUIRED and any(chunk.values.null_count for chunk in table[name].chunks)):
             raise ValueError(f"its column {name} holds a null")
-    arrays = {name: list_values(table[name]) for name in PER_TOKEN}
-    return [
-        {**row, "index": index, **{name: values[index] for name, values in arrays.items()}}
-        for index, row in enumerate(table.select(_SCALARS).to_pylist())
-    ]
+    rows = zip(table.select(_SCALARS).to_pylist(), from_arrow(table), strict=True)
+    return [{**row, **arrays, "index": index} for index, (row, arrays) in enumerate(rows)]

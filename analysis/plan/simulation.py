@@ -13,8 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
 from offbeat.analysis.plan.costs import Costs
 from offbeat.analysis.plan.engine import Engine, Play
 from offbeat.analysis.plan.history import WARM_UP
@@ -257,7 +255,7 @@ class _Simulation:
         for play in self._plays[group_id]:
             worker.waiting -= play.waiting
             if play.newest >= 0 and not play.done:  # its last token tells the store which workers may go on with it
-                token = Span(0, np.zeros(1, np.int32), np.zeros(1, np.float32), np.full(1, play.newest, np.int32))
+                token = Span.of(0, tokens=[0], logprobs=[0.0], versions=[play.newest])
                 worker.progress.append(Progress(group_id, play.member, [token]))
 
     def _wait(self, worker: _Worker, play: Play) -> None:

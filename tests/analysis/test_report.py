@@ -17,6 +17,7 @@ from offbeat.analysis.report import curves, episodes, timeline, write_report
 from offbeat.analysis.report.sampling import spread
 from offbeat.analysis.report.tokens import pieces
 from offbeat.errors import OffbeatError
+from offbeat.experience.columns import REQUIRED
 from offbeat.experience.log import Commit, Log, write_table
 from offbeat.experience.records import DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
 from offbeat.experience.schema import to_table
@@ -344,7 +345,7 @@ def test_many_steps_are_sampled_from_first_to_last_within_the_byte_limit(tmp_pat
 
 def test_a_very_long_episode_shows_its_two_ends_in_little_memory(tmp_path):
     run, long = empty_run(tmp_path), segment(("日", 0))
-    long = Segment(**{name: np.tile(values, 500_000) for name, values in vars(long).items() if name != "role"})
+    long = Segment(**{name: np.tile(values, 500_000) for name, values in vars(long).items() if name in REQUIRED})
     many = episode(1, 0.0, *(segment((f"{index}", -1), ("x", 0)) for index in range(50)))
     Log(run / "experience").write(Commit(0, [], {}), [group(0, episode(0, 1.0, long), many)])
     tracemalloc.start()

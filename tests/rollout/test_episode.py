@@ -1,6 +1,6 @@
 import asyncio
 import itertools
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
@@ -249,7 +249,7 @@ def test_an_episode_handed_over_at_any_reported_point_ends_the_same(template, st
         episode.outcome.info["timing"] = whole.outcome.info["timing"]
         assert episode.outcome == whole.outcome
         for ours, theirs in zip(episode.merged(), whole.merged(), strict=True):
-            np.testing.assert_equal(vars(ours), vars(theirs))
+            np.testing.assert_equal(asdict(ours), asdict(theirs))
         assert worker.tokens_sampled == len(sampled(whole)) - len(sampled(so_far))
         assert len(game.ended) == env.multi_turn
     assert points == set(range(len(sampled(whole)) + 1))
