@@ -12,7 +12,7 @@ GAUGES = {  # key in metrics.jsonl -> name, description
     "lag/mean": ("lag_mean", "Mean lag of the step's tokens, in versions"),
     "lag/max": ("lag_max", "Worst lag of the step's tokens, in versions"),
     "store/ready": ("groups_ready", "Finished groups that wait for a step"),
-    "store/outstanding": ("groups_outstanding", "Groups that are admitted and not yet seated"),
+    "store/outstanding": ("groups_outstanding", "Groups that are admitted and not yet in a step"),
     "tokens_per_second": ("tokens_per_second", "Tokens sampled in a second"),
     "time/step": ("step_seconds", "Wall time of the step"),
     "sync/bytes": ("sync_bytes", "Size of the step's delta"),

@@ -13,7 +13,7 @@ from offbeat.actors.store_actor import StoreActor
 from offbeat.experience.messages import PollResponse, Report
 from offbeat.models.chat import Chat
 from offbeat.rollout.engines import choose_engine, open_engine
-from offbeat.rollout.worker import RolloutWorker, Served
+from offbeat.rollout.worker import RolloutWorker, ServedPolicy
 from offbeat.waiting import within
 from offbeat.weight_sync.chain import Link
 from offbeat.weight_sync.config import WeightsError
@@ -39,13 +39,13 @@ class RolloutActor(BaseActor):
         )
         return ", ".join(dict.fromkeys("{} ({})".format(*choose_engine(each.config, gpus)) for each in spec.engines))
 
-    async def _load(self, spec: EngineSpec, store: StoreActor, threads: int, gpus: float) -> Served:
+    async def _load(self, spec: EngineSpec, store: StoreActor, threads: int, gpus: float) -> ServedPolicy:
         model = await local_model(spec.model, store)
         chat = await asyncio.to_thread(Chat, model, spec.config.token_limit, spec.config.stop)
         sampler = await local_model(spec.foreign, store) if spec.foreign else model
         engine = await open_engine(choose_engine(spec.config, gpus)[0], sampler, spec.sync, spec.config, threads, gpus)
         versions = None if spec.policy_index is None else _StoreClient(store, self.name, spec.policy_index)
-        return Served(engine, chat, versions, spec.roles)
+        return ServedPolicy(engine, chat, versions, spec.roles)
 
     async def serve(self) -> None:
         self._tasks.spawn(self._worker.run())

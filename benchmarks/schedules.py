@@ -140,7 +140,7 @@ class _Meter:
         if len(self._looks) < 2:
             return {}
         (began, before), (ended, after) = self._looks
-        step = fmean(line["time/step"] for line in read_lines(self._metrics)[WARM_UP:])
+        step = fmean(line["time/step"] for line in list(read_lines(self._metrics))[WARM_UP:])
         return {role: (after[role] - before[role]) / (ended - began) * step for role in after}
 
 

@@ -74,7 +74,7 @@ def _turns(episode: Episode) -> list[Turn]:
 
 
 def _penalise(episode: Episode, config: GroupConfig, limit: int) -> None:
-    """The limit is on a turn, so the longest turn counts. The outcome is replaced: the journal holds the old one."""
+    """Add the length penalty of the longest turn. The outcome is replaced, since the journal holds the old one."""
     outcome, turns = episode.outcome, _turns(episode)
     span = config.length_penalty_span * limit
     excess = max(turn.tokens for turn in turns) - (limit - span)

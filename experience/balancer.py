@@ -22,7 +22,7 @@ class Worker:
     name: str
     capacity: int  # episodes
     foreign: bool = False  # it runs another model, and follows no version
-    versions: tuple[int, ...] | None = None  # by lane; unknown until its first report
+    versions: tuple[int, ...] | None = None  # by policy index; unknown until its first report
     groups: dict[int, PendingGroup] = field(default_factory=dict)  # assigned and unfinished
     episodes: int = 0  # their unfinished ones
     waiting: int = 0  # of those, the ones that leave the engine room
@@ -47,13 +47,13 @@ class LoadBalancer:
         self.workers: dict[str, Worker] = {}
         self.moves = 0
         self.held = 0  # of all workers
-        self.notified: set[str] = set()  # workers with new assignments, cancels or recalls; `Store.news` empties it
+        self.notified: set[str] = set()  # workers with new assignments, cancels or recalls
         self._with_room: dict[str, Worker] = {}
         self._idle: dict[str, Worker] = {}
         self._moving: set[int] = set()  # groups that were recalled, and are not yet back
 
     def note(self, worker: Worker) -> None:
-        """Call this when a worker's load has changed."""
+        """Update the sets of idle workers and of those with room, after a change of this worker's load."""
         here = worker.versions is not None and worker.name in self.workers
         for index, belongs in (self._with_room, worker.load < worker.capacity), (self._idle, not worker.episodes):
             if here and belongs:
@@ -109,7 +109,7 @@ class LoadBalancer:
                 heapq.heappush(heap, (load + size, turn, worker))
 
     def rebalance(self, worker: Worker, heads: Sequence[int]) -> None:
-        """For an idle worker, recall the most urgent group that is at most half this one's load. Each moves once."""
+        """If a worker is idle, recall this one's most urgent group of at most half its load. A group moves once."""
         if len(self._idle) <= len(self._moving) or worker.load <= _CROWDED * worker.capacity:
             return
         if self.held or not any(idle.can_sample(heads, worker.foreign) for idle in self._idle.values()):

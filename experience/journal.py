@@ -29,7 +29,7 @@ _CHECKSUM_BYTES = 8
 class Admitted:
     group_id: int
     prompt: Prompt
-    floors: tuple[int | None, ...]  # by lane; None where it holds no seat
+    floors: tuple[int | None, ...]  # its version at admission, by policy index; None where it holds no slot
     size: int
     sampling: Sampling
     foreign: bool = False
@@ -114,7 +114,7 @@ def _decode(data: bytes) -> list[Event]:
         match fields.pop("kind"):
             case "admitted":
                 nested = {"prompt": Prompt(**fields["prompt"]), "sampling": Sampling(**fields["sampling"])}
-                fields["floors"] = tuple(fields["floors"]) if "floors" in fields else (fields.pop("floor"),)  # one lane
+                fields["floors"] = tuple(fields["floors"]) if "floors" in fields else (fields.pop("floor"),)
                 events.append(Admitted(**fields | nested))
             case "dropped":
                 events.append(Dropped(fields["group_id"], DropReason(fields["reason"]), fields.get("lane", 0)))

@@ -1,12 +1,12 @@
-"""The ledger: which groups are outstanding, and which step may take which.
+"""The ledger: which groups are outstanding, and which step may take which. This is a pure state machine.
 
-A group admitted at version `floor` is due by step `min(floor + max_staleness, last step)`. One rule keeps every group
-inside that bound without dropping any:
+A step has `groups_per_step` slots. A group admitted at version `floor` is due by step `min(floor + max_staleness, last
+step)`, and is outstanding until it is placed in a slot. One rule keeps every group inside that bound, and drops none:
 
-    for every step D, the unseated groups due by D do not outnumber the free seats through D.
+    for every step D, the outstanding groups due by D do not outnumber the free slots through D.
 
-A group is admitted, and a finished one is seated, only if the rule still holds afterwards. The group that is due first
-can always be seated, so a step waits for nothing but generation. This is a pure state machine.
+A group is admitted, and a finished one is placed, only if the rule still holds afterwards. The group that is due first
+can always be placed, so a step waits for nothing but generation.
 """
 
 from __future__ import annotations
@@ -20,12 +20,11 @@ class Ledger:
         self.groups_per_step = groups_per_step
         self.max_staleness = max_staleness
         self.last_step = steps - 1
-        self.step = step  # the one whose seats are being filled
-        self.free_slots = groups_per_step  # its empty seats
+        self.step = step  # the one whose slots are being filled
+        self.free_slots = groups_per_step  # of that step
         self.admitted = 0
-        self.placed = 0
         self.dropped: Counter[str] = Counter()
-        self._deadlines: dict[int, int] = {}  # of every unseated group
+        self._deadlines: dict[int, int] = {}  # of every outstanding group
         self._due: Counter[int] = Counter()
         self._unfinished: set[int] = set()
         self._finished: list[tuple[int, int]] = []  # a heap of (deadline, group id)
@@ -40,7 +39,7 @@ class Ledger:
 
     @property
     def can_place(self) -> bool:
-        """Whether the finished group that is due first leaves a seat for every group that is due before it."""
+        """Whether the finished group that is due first leaves a slot for every group that is due before it."""
         if not self._finished:
             return False
         return all(slack > 0 for step, slack in self._slack() if step < self._finished[0][0])
@@ -56,7 +55,7 @@ class Ledger:
         return min(slack for step, slack in self._slack(deadline) if step >= deadline)
 
     def admit(self, group_id: int, floor: int) -> int:
-        """Give the group a seat to come, and return its deadline."""
+        """Reserve a slot for the group, and return its deadline."""
         assert self.room(floor) > 0 and group_id not in self._deadlines
         deadline = self._deadlines[group_id] = self.deadline(floor)
         self._due[deadline] += 1
@@ -69,37 +68,36 @@ class Ledger:
         heapq.heappush(self._finished, (self._deadlines[group_id], group_id))
 
     def drop(self, group_id: int, reason: str) -> None:
-        """End a group that was not marked finished, and return its seat."""
+        """End a group that was not marked finished, and return its slot."""
         self._unfinished.remove(group_id)
         self._release(group_id)
         self.dropped[reason] += 1
 
     def place(self) -> int | None:
-        """Seat the finished group that is due first, if the rule allows. A full step opens the next one."""
+        """Place the finished group that is due first, if the rule allows. A full step opens the next one."""
         if not self.can_place:
             return None
         _, group_id = heapq.heappop(self._finished)
         self._release(group_id)
-        self.placed += 1
         self.free_slots -= 1
         if not self.free_slots:
             self.close()
         return group_id
 
     def close(self) -> None:
-        """Open the next step. Only a run that is out of prompts closes one that has seats left."""
+        """Open the next step. Only a run that is out of prompts closes one that has slots left."""
         assert not self.free_slots or not self._deadlines
         self.step += 1
         self.free_slots = self.groups_per_step
 
     def blocker(self) -> int | None:
-        """An unfinished group for which the step holds a seat that a finished one could fill."""
+        """An unfinished group for which the step holds a slot that a finished one could fill."""
         if not self._finished or self.can_place:
             return None
         return min((self._deadlines[group_id], group_id) for group_id in self._unfinished)[1]
 
     def _slack(self, *also: int) -> list[tuple[int, int]]:
-        """Free seats less groups due, through each deadline. Between deadlines the slack only grows."""
+        """For each deadline, the free slots less the groups due by then. Between deadlines the slack only grows."""
         slack, due = [], 0
         for step in sorted({*self._due, *also}):
             due += self._due[step]

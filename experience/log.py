@@ -50,7 +50,7 @@ class Log:
         write_table(self.path(commit.step), table.replace_schema_metadata({_KEY: json.dumps(vars(commit))}))
 
     def write_dropped(self, groups: Sequence[Group]) -> None:
-        """For groups that were dropped after the last step."""
+        """Log the groups that were dropped after the last step."""
         table = to_table(groups, None, policies=self._policies)
         write_table(self.folder / f"dropped-{groups[0].group_id:09d}.parquet", table)
 
@@ -58,11 +58,11 @@ class Log:
         return Commit(**json.loads(read_table(self.path(step), ["group_id"]).schema.metadata[_KEY]))
 
     def groups(self, step: int) -> list[Group]:
-        """Those that the step trained, and those dropped since the step before."""
+        """The groups that the step trained, and those dropped since the step before."""
         return from_table(read_table(self.path(step)))
 
     def settled_ids(self, steps: int | None = None) -> set[int]:
-        """Of the whole log, or of its first `steps` commits."""
+        """The group ids in the whole log, or in its first `steps` commits."""
         paths = self.folder.glob("[a-z]*.parquet") if steps is None else map(self.path, range(steps))
         return {group_id for path in paths for group_id in read_table(path, ["group_id"])["group_id"].to_pylist()}
 

@@ -1,4 +1,4 @@
-"""What the store and a rollout worker say to each other.
+"""The messages between the store and a rollout worker.
 
 A worker sends one report at a time, and each holds only what is new. Adding up an episode's reports gives all that
 another worker needs to carry on with it.
@@ -21,7 +21,7 @@ from offbeat.experience.records import Outcome, Prompt
 
 @dataclass(frozen=True)
 class Sampling:
-    """How tokens are drawn. Training sets the first two alone."""
+    """Sampling parameters. Training sets only the first two."""
 
     temperature: float = 1.0  # 0 is greedy, for evaluation
     max_new_tokens: int = 512  # for one turn

@@ -1,4 +1,4 @@
-"""How far ahead of the learner rollout runs: no further than keeps the learner fed, since the rest is only lag.
+"""The limit on outstanding groups. Rollout runs only as far ahead as keeps the learner fed: more would only add lag.
 
 When a step opens, it wants its groups to be ready. The groups that are unfinished at that moment show how many more
 must be under way for that. So the window is a step's groups plus the most that were unfinished at any recent opening.
@@ -23,12 +23,12 @@ class Pacer:
 
     @property
     def window(self) -> int:
-        """The most groups that are outstanding."""
+        """The most groups that may be outstanding."""
         return math.ceil(self._width)
 
     @property
     def narrowed(self) -> bool:
-        """Whether rollout has time to spare."""
+        """Whether the window is below what the staleness bound allows, so that rollout has time to spare."""
         return self.window < self._widest
 
     def opened(self, unfinished: int) -> None:

@@ -20,25 +20,26 @@ _MOST_SPANS = 32  # an episode's spans are joined beyond this, since each small 
 class PendingGroup:
     def __init__(self, admission: Admitted, deadline: int = 0) -> None:
         self.admission, self.group_id = admission, admission.group_id
-        self.deadline = deadline  # orders the engines' work; each lane's ledger has the one that binds
+        self.deadline = deadline  # orders the engines' work; each policy's ledger has the one that binds
         self.episodes = [Progress(admission.group_id, member) for member in range(admission.size)]
         self.unfinished = admission.size
         self.worker: str | None = None
         self.moved = False
         self.bytes = 0
-        self.uncommitted: set[int] = set()  # whose logs do not have it yet
-        self.dropped: dict[int, DropReason] = {}  # by lane
+        self.uncommitted: set[int] = set()  # indices of the policies whose logs do not have it yet
+        self.dropped: dict[int, DropReason] = {}  # by policy index
         self.least_versions = [floor or 0 for floor in admission.floors]  # no worker below these may go on with it
 
     @property
     def live_policies(self) -> list[int]:
         return sorted(self.uncommitted - self.dropped.keys())
 
-    def absorb(self, progress: Progress) -> None:
+    def absorb(self, progress: Progress) -> int:
+        """Add an episode's progress. Returns the bytes that this adds."""
         if self.admission.foreign:  # its model has no versions, and its tokens are as old as their admission
             for span in progress.spans:
                 span.versions = np.where(span.versions == NOT_SAMPLED, span.versions, self.least_versions[0])
-        episode = self.episodes[progress.member]
+        episode, before = self.episodes[progress.member], self.bytes
         episode.absorb(progress)
         if len(episode.spans) > _MOST_SPANS:
             episode.spans = episode.merged()
@@ -47,9 +48,10 @@ class PendingGroup:
             if span.extras:
                 self.bytes += sum(values.nbytes for values in span.extras.values())
         self.unfinished -= progress.outcome is not None
+        return self.bytes - before
 
     def note_versions(self, index_of_role: Mapping[str, int]) -> None:
-        """Before it goes to another worker."""
+        """Raise `least_versions` to the newest that its unfinished episodes hold, before it changes worker."""
         for span in (span for episode in self.episodes if episode.outcome is None for span in episode.spans):
             if (policy_index := index_of_role.get(span.role)) is not None:
                 self.least_versions[policy_index] = int(span.versions.max(initial=self.least_versions[policy_index]))
@@ -59,20 +61,20 @@ class PendingGroup:
 
     def assignment(self) -> Assignment:
         admission = self.admission
-        unfinished = [self._copy(episode) for episode in self.episodes if episode.outcome is None]
+        unfinished = [_compacted(episode) for episode in self.episodes if episode.outcome is None]
         return Assignment(admission.group_id, admission.prompt, admission.sampling, self.deadline, unfinished)
 
     def events(self) -> list[Event]:
-        """What would rebuild it."""
+        """The journal events that rebuild it."""
         endings = [Dropped(self.group_id, reason, policy_index) for policy_index, reason in self.dropped.items()]
-        return [self.admission, *map(self._copy, self.episodes), *endings]
+        return [self.admission, *map(_compacted, self.episodes), *endings]
 
     def whole(self) -> Group:
-        """All roles together, as an evaluation scores them."""
+        """The group with all roles together, as an evaluation scores it."""
         return self._group(0, [_whole(episode) for episode in self.episodes])
 
     def part(self, policy_index: int, roles: Sequence[str]) -> Group:
-        """What a lane trains, with nothing yet in the loss: an episode for each time that one of its roles played."""
+        """One policy's group, with nothing yet in the loss: an episode for each time that a role of its played."""
         if "" in roles:
             return self._group(policy_index, [_whole(episode) for episode in self.episodes])
         parts, failures = [], []
@@ -99,9 +101,9 @@ class PendingGroup:
         floor, temperature = admission.floors[policy_index] or 0, admission.sampling.temperature
         return Group(self.group_id, admission.prompt, floor, temperature, episodes, foreign=admission.foreign)
 
-    @staticmethod
-    def _copy(episode: Progress) -> Progress:
-        return replace(episode, spans=episode.merged(), restarted=False)
+
+def _compacted(episode: Progress) -> Progress:
+    return replace(episode, spans=episode.merged(), restarted=False)
 
 
 def _outcome(episode: Progress) -> Outcome:
@@ -114,7 +116,7 @@ def _whole(episode: Progress) -> Episode:
 
 
 def _segment(span: Span) -> Segment:
-    """The store's columns start at their fill value, and optional ones are padded with theirs."""
+    """A whole span as a segment. Whatever has no value yet gets its column's fill."""
     length = len(span.tokens)
     arrays: Any = {name: getattr(span, name) for name in FROM_ENGINE}
     for name, column in FROM_STORE.items():

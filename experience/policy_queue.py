@@ -1,7 +1,7 @@
-"""One trained policy's way through the store: its ledger, its newest version, and its groups until they are committed.
+"""The store's state for one trained policy: its ledger, its newest version, and its finished, uncommitted groups.
 
-A group holds a seat in every lane whose policy may speak in it. When it ends, each lane settles the episodes of its own
-roles, and one whose policy did not speak returns the seat. This is a pure state machine.
+A group reserves a slot with every policy that may speak in it. When it ends, each queue settles the episodes of its own
+roles, and one whose policy did not speak frees the slot. This is a pure state machine.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class PolicyQueue:
 
     @property
     def done(self) -> bool:
-        """Whether its last step has its groups. From then on its policy plays, and reserves no seat."""
+        """Whether its last step has its groups. From then on its policy still plays, but reserves no slot."""
         return self.ledger.step > self.ledger.last_step
 
     def open(self, step: int) -> None:
@@ -78,7 +78,7 @@ class PolicyQueue:
         return reason
 
     def add_dropped(self, group: Group, reason: DropReason) -> None:
-        """The next commit logs it as dropped."""
+        """Keep a dropped group for the next commit to log."""
         group.dropped = reason
         self.groups[group.group_id] = group
         self._dropped.append(group.group_id)
@@ -96,7 +96,7 @@ class PolicyQueue:
         self._dropped = [group_id for group_id in self._dropped if group_id in self.groups]
 
     def no_progress_error(self, group: Group) -> StoreError | None:
-        """Why nothing is being learnt, if this dropped group is the last of too many."""
+        """The error that stops the run, if this dropped group is the last of too many in a row."""
         per_step, outcome = self.config.groups_per_step, group.episodes[0].outcome
         whose = "" if self.name == POLICY else f" for the policy {self.name}"
         if self._unused >= _MOST_UNUSED:

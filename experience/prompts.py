@@ -31,7 +31,7 @@ class PromptOrder:
     shuffle: bool = True
 
     def __iter__(self) -> Iterator[Prompt]:
-        """Sources take turns in proportion to their weights, and one that has had its epochs drops out."""
+        """Interleave the sources in proportion to their weights. One that has had its epochs drops out."""
         streams = {index: self._stream(source) for index, source in enumerate(self.sources)}
         drawn = [0] * len(self.sources)
         while streams:

@@ -17,7 +17,7 @@ class DropReason(StrEnum):
     UNSCORED = "unscored"  # none of its episodes got a reward
     FILTERED = "filtered"  # its scores were all equal, under `filter_equal`
     DEADLINE = "deadline"  # a step would have waited for it, under `on_deadline: drop`
-    RESIZED = "resized"  # a resume with fewer steps, fewer seats or a tighter bound had no seat for it
+    RESIZED = "resized"  # a resume with fewer steps, fewer slots or a tighter bound had no slot for it
     UNUSED = "unused"  # this policy was not asked to speak in any of its episodes
 
 

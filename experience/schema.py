@@ -20,7 +20,7 @@ from offbeat.storage.paths import POLICY
 
 
 def _arrow_type(column: Column) -> pa.DataType:
-    """Lists of variable length, so that the type is the same for every model. Inner ones may outgrow 32-bit offsets."""
+    """Nested lists of any length, so that all models share a type. The inner ones may outgrow 32-bit offsets."""
     kind = pa.from_numpy_dtype(column.dtype)
     for _ in column.axes:
         kind = pa.large_list(kind)
@@ -57,7 +57,7 @@ PER_ROW = SCHEMA.names[: SCHEMA.names.index("tokens")]
 
 
 def _schema() -> pa.Schema:
-    """Optional columns come last, and are there even if all null: a folder's first file gives its table's columns."""
+    """`SCHEMA` and the optional columns, even if all null: readers take a folder's columns from its first file."""
     optional = (pa.field(name, _arrow_type(column)) for name, column in COLUMNS.items() if column.optional)
     return functools.reduce(pa.Schema.append, optional, SCHEMA)
 
@@ -65,7 +65,7 @@ def _schema() -> pa.Schema:
 def to_table(
     groups: Sequence[Group], step: int | None, status: str = "trained", policies: Mapping[str, str] | None = None
 ) -> pa.Table:
-    """`policies` names the policy behind each role."""
+    """The groups in the log's schema. `policies` names the policy behind each role."""
     rows, segments = [], []
     for group in groups:
         for episode in group.episodes:
@@ -115,7 +115,7 @@ def from_table(table: pa.Table) -> list[Group]:
 
 
 class SerializedTable:
-    """A table on its way to another process, where it arrives as the table. Ray's own way goes column by column."""
+    """A table that is pickled as one buffer, and unpickled as the table. Ray would send it column by column."""
 
     def __init__(self, table: pa.Table) -> None:
         self._batch = table.combine_chunks().to_batches()[0].serialize()

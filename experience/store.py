@@ -1,8 +1,7 @@
-"""The experience store: prompts go out to workers, and finished groups go on to steps.
+"""The experience store's scheduler: it hands prompts to rollout workers, and finished groups to steps.
 
-It joins the lanes (one for each trained policy, named here by its index), the workers and the groups in flight, and has
-no clock, I/O or task of its own. Whoever drives it writes `changes()` to the journal and `closing()` to the logs.
-Evaluation takes the same path to the workers, with negative group ids, and stays out of the ledgers.
+It has a `PolicyQueue` for each trained policy, and no clock, I/O or task. Its driver writes `changes()` to the journal
+and `to_commit()` to the logs. Evaluation groups take the same path, with negative ids, and stay out of the ledgers.
 """
 
 from __future__ import annotations
@@ -16,7 +15,7 @@ import numpy as np
 from offbeat.experience.balancer import LoadBalancer, Worker
 from offbeat.experience.config import StoreError
 from offbeat.experience.journal import Admitted, Dropped, Event
-from offbeat.experience.messages import PollResponse, Progress, Report, Sampling
+from offbeat.experience.messages import PollResponse, Report, Sampling
 from offbeat.experience.pending import PendingGroup
 from offbeat.experience.policy_queue import PolicyQueue
 from offbeat.experience.records import DropReason, Group, Prompt
@@ -62,7 +61,7 @@ class Store:
         self.balancer.workers[name] = Worker(name, capacity, foreign)
 
     def leave(self, name: str) -> None:
-        """Its episodes go on elsewhere, from their last reported token. Whatever it says later is ignored."""
+        """Remove a worker, and ignore its later reports. Its episodes go on elsewhere from their last report."""
         if (worker := self.balancer.workers.pop(name, None)) is not None:
             self.balancer.note(worker)
             self.balancer.hold(worker, -worker.held)
@@ -79,7 +78,7 @@ class Store:
             pending = worker.groups.get(progress.group_id)
             if pending is None or pending.episodes[progress.member].outcome:
                 continue
-            self._absorb(pending, progress)
+            self.held_bytes += pending.absorb(progress)
             self.sampled_tokens += sum(int(np.count_nonzero(span.versions >= 0)) for span in progress.spans)
             worker.episodes -= progress.outcome is not None
             if progress.group_id >= 0:
@@ -97,7 +96,7 @@ class Store:
             self.balancer.rebalance(worker, self.heads)
 
     def pop_notified(self) -> set[str]:
-        """The workers that were given orders since the last call. A new version is for all, and is not among them."""
+        """The workers that got assignments, cancels or recalls since the last call. A new version does not count."""
         notified, self.balancer.notified = self.balancer.notified, set()
         return notified
 
@@ -118,7 +117,7 @@ class Store:
     # Steps
 
     def take(self, step: int, policy_index: int = 0) -> list[Group]:
-        """Seat what can be seated in this step now."""
+        """Fill as many of the step's slots as can be filled now, and return those groups."""
         queue, placed = self.queues[policy_index], []
         ledger = queue.ledger
         if self._pacing:
@@ -136,10 +135,9 @@ class Store:
         return placed
 
     def exhausted(self, policy_index: int = 0) -> bool:
-        """Whether every prompt of every epoch has been seated or dropped."""
-        return (
-            not self.queues[policy_index].ledger.outstanding and not self._next_prompt_policies() and self._next is None
-        )
+        """Whether every prompt of every epoch has been placed in a step or dropped."""
+        ledger = self.queues[policy_index].ledger
+        return not ledger.outstanding and not self._next_prompt_policies() and self._next is None
 
     def can_take(self, policy_index: int = 0) -> bool:
         """Whether `take` would get further now."""
@@ -160,7 +158,7 @@ class Store:
         self.dispatch()
 
     def announce(self, version: int, policy_index: int = 0) -> None:
-        """Workers hear of it at once, or else when the evaluations are over."""
+        """Make a version the one that workers fetch. While an evaluation runs, it is held back."""
         self._announced[policy_index] = max(self._announced[policy_index], version)
         if not self._evaluations:
             for queue, announced in zip(self.queues, self._announced, strict=True):
@@ -168,7 +166,7 @@ class Store:
         self.dispatch()
 
     def changes(self, snapshot: bool = False) -> list[Event]:
-        """Of the uncommitted groups: the events since the last call or, for a snapshot, those that rebuild them."""
+        """Journal events of uncommitted groups: those since the last call or, for a snapshot, all that rebuild them."""
         changes, self._changes = self._changes, []
         if snapshot:
             return [event for group_id, pending in self._pending.items() if group_id >= 0 for event in pending.events()]
@@ -180,10 +178,8 @@ class Store:
         """Sample these prompts under the newest versions, and no others."""
         self._evaluations[name] = []
         for prompt_id in prompt_ids:
-            prompt = Prompt(name, 0, int(prompt_id))
-            pending = PendingGroup(
-                Admitted(next(self._evaluation_ids), prompt, self.heads, samples, sampling), deadline=-1
-            )
+            group_id, prompt = next(self._evaluation_ids), Prompt(name, 0, int(prompt_id))
+            pending = PendingGroup(Admitted(group_id, prompt, self.heads, samples, sampling), deadline=-1)
             self._pending[pending.group_id] = pending
             self._evaluations[name].append(pending.group_id)
             self._requeue(pending)
@@ -213,12 +209,10 @@ class Store:
             return
         queues = [self.queues[index] for index in indices]
         room = min(queue.ledger.room(queue.head) for queue in queues)
-        wanted = max(queue.pacer.window - queue.ledger.outstanding for queue in queues)
+        wanted = min(room, max(queue.pacer.window - queue.ledger.outstanding for queue in queues))
         size = queues[0].config.size_at(queues[0].ledger.step)
-        due = due[: max(min(room, wanted), 0)]
-        for worker in itertools.chain(
-            due, self.balancer.shares(min(room, wanted) - len(due) - self.balancer.held, size)
-        ):
+        due = due[: max(wanted, 0)]
+        for worker in itertools.chain(due, self.balancer.shares(wanted - len(due) - self.balancer.held, size)):
             full = self.held_bytes > self._max_bytes
             if full and all(queue.ledger.outstanding >= queue.ledger.free_slots for queue in queues):
                 return
@@ -228,7 +222,7 @@ class Store:
                 self.balancer.hold(worker, 1)  # so that no later report has to deal all the shares again
 
     def _next_prompt_policies(self) -> list[int]:
-        """The lanes that the next prompt is for: after a resume, a log may have it already."""
+        """The indices of the policies that the next prompt is for. After a resume, some logs may have it already."""
         training = [index for index, queue in enumerate(self.queues) if not queue.done]
         while training and self._next is not None:
             if indices := [index for index in training if self._next[0] not in self.queues[index].settled]:
@@ -253,11 +247,9 @@ class Store:
         return True
 
     def _reserve(self, pending: PendingGroup) -> None:
-        floors = pending.admission.floors
-        deadlines = [
-            self.queues[index].ledger.admit(pending.group_id, floors[index] or 0) for index in pending.live_policies
-        ]
-        pending.deadline = sum(deadlines)  # lanes count their own steps, and the sum keeps the order of each
+        group_id, floors = pending.group_id, pending.admission.floors
+        deadlines = [self.queues[index].ledger.admit(group_id, floors[index] or 0) for index in pending.live_policies]
+        pending.deadline = sum(deadlines)  # policies count their own steps, and the sum keeps the order of each
 
     def _requeue(self, pending: PendingGroup) -> None:
         self.balancer.release(pending)
@@ -265,11 +257,6 @@ class Store:
         heapq.heappush(self._unassigned, (pending.deadline, pending.group_id))
 
     # How a group ends
-
-    def _absorb(self, pending: PendingGroup, progress: Progress) -> None:
-        self.held_bytes -= pending.bytes
-        pending.absorb(progress)
-        self.held_bytes += pending.bytes
 
     def _settle(self, pending: PendingGroup) -> None:
         for index in pending.live_policies:
@@ -287,7 +274,7 @@ class Store:
             self._free_unused_tokens(pending)
 
     def _free_unused_tokens(self, pending: PendingGroup) -> None:
-        """A policy that seldom speaks seldom commits, and must not keep the others' tokens meanwhile."""
+        """Free a group's tokens if only policies that did not speak in it have yet to commit it: they may be slow."""
         if all(pending.dropped.get(index) is DropReason.UNUSED for index in pending.uncommitted):
             self.held_bytes -= pending.bytes
             pending.forget_tokens()

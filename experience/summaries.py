@@ -16,7 +16,7 @@ _NOT_ENDED = ("unfinished", "unused")
 
 
 def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
-    """`groups` is what the step's commit holds. A figure with nothing to measure is left out."""
+    """The metrics of the groups that a step's commit holds. One with nothing to measure is left out."""
     trained = [group for group in groups if not group.dropped]
     episodes = [episode for group in trained for episode in group.episodes]
     metrics = {"groups": len(trained), **_episode_metrics(episodes)}
@@ -52,7 +52,7 @@ def step_metrics(groups: Sequence[Group], step: int) -> dict[str, float]:
 
 
 def evaluation_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    """A sample passes with a reward of at least 1. pass@k is the unbiased estimate, over prompts with k scores."""
+    """An evaluation's scores. A reward of at least 1 passes; pass@k is unbiased, over prompts with k scores."""
     episodes = [episode for group in groups for episode in group.episodes]
     by_prompt = [_rewards(group.episodes) for group in groups]
     metrics = {"prompts": len(groups), "unscored": len(episodes) - sum(map(len, by_prompt))}

@@ -44,7 +44,7 @@ class Batch:
 
 
 class Gradient:
-    """Serves one step."""
+    """Accumulates one step's gradient, loss and metrics."""
 
     def __init__(
         self,
@@ -115,15 +115,15 @@ class Gradient:
             sample.advantages = sample.advantages + self.settings.loss.teacher_weight * ratios
             self.tally.add_teacher(ratios)
 
-    def score(self, policy: LogprobModel, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
+    def score(self, model: LogprobModel, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
         """Log-probabilities with no gradient. Every rank gets all of them."""
         rows = [row for sample in samples for row in sample.rows]
         if not rows:
             return {}
         scores = torch.zeros(sum(_sizes(rows)), device=self.ranks.device)
         places = dict(zip(rows, scores.split(_sizes(rows)), strict=True))
-        for mine, tree, prefix in self._passes(policy, self._plan(policy, rows), backward=False):
-            logprobs = policy.score(tree, prefix)
+        for mine, tree, prefix in self._passes(model, self._plan(model, rows), backward=False):
+            logprobs = model.score(tree, prefix)
             for row, piece in zip(mine, logprobs.split(_sizes(mine or [FILLER])), strict=False):
                 places[row].copy_(piece)
         pieces = self.ranks.sum(scores).split([len(sample.sampler) for sample in samples])
@@ -135,8 +135,8 @@ class Gradient:
         planned = self._plan(self.policy, list(owners))
         reference = {}
         if self.settings.loss.kl:
-            with self.starting_policy() as policy:
-                reference = self.score(policy, samples)
+            with self.starting_policy() as model:
+                reference = self.score(model, samples)
         homes = {row: id(rows) for stage in planned for passes in stage.rounds for rows in passes for row in rows}
         scattered = self.score(self.policy, [s for s in samples if len({homes[row] for row in s.rows}) > 1])
 
@@ -166,13 +166,13 @@ class Gradient:
         self._loss_sum.zero_()
         return total
 
-    def _plan(self, policy: LogprobModel, rows: Sequence[Row]) -> list[Stage]:
+    def _plan(self, model: LogprobModel, rows: Sequence[Row]) -> list[Stage]:
         config = self.settings.learner
-        budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), policy.largest_tree)
-        return stages(rows, Limits(int(budget), policy.reach, config.share_prefixes), self.ranks.world, policy.caches)
+        budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), model.largest_tree)
+        return stages(rows, Limits(int(budget), model.reach, config.share_prefixes), self.ranks.world, model.caches)
 
     def _passes(
-        self, policy: LogprobModel, planned: list[Stage], backward: bool
+        self, model: LogprobModel, planned: list[Stage], backward: bool
     ) -> Iterator[tuple[list[Row], Tree, PrefixCache | None]]:
         """This rank's passes. A stage's prefix is computed before them, and its backward runs after them."""
 
@@ -180,7 +180,7 @@ class Gradient:
             made = Tree.of(rows or [FILLER], self.settings.learner.share_prefixes, cached)
             tokens = len(made.tokens) - cached if rows else 0
             self.tally.computed += tokens
-            self.tally.recomputed += tokens if backward and policy.recompute else 0
+            self.tally.recomputed += tokens if backward and model.recompute else 0
             return made
 
         for stage in planned:
@@ -188,7 +188,7 @@ class Gradient:
             prefix = PrefixCache(len(row.inputs)) if row else None
             if any(stage.prefixes):
                 first = tree([row] if row else [])
-                opened = policy(first, prefix)[0] if backward else policy.score(first, prefix)
+                opened = model(first, prefix)[0] if backward else model.score(first, prefix)
             for passes in stage.rounds:
                 rows = passes[self.ranks.rank]
                 yield (rows, tree(rows, prefix.length), prefix) if rows and prefix else (rows, tree(rows), None)

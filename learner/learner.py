@@ -194,8 +194,8 @@ class Learner:
         """
         if self._swap.moves:
             self._files.wait()  # a save reads the live tensors
-        policies = [policy for policy in (self.policy, self._reference, self._teacher) if policy is not None]
-        tensors = [tensor for policy in policies for tensor in (*policy.parameters(), *policy.buffers())]
+        models = [model for model in (self.policy, self._reference, self._teacher) if model is not None]
+        tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
         optimizer = self.optimizer
         self._swap.swap_out(
             [*tensors, *optimizer.gradients.values(), *optimizer.masters.values(), *optimizer.moments.values()]
@@ -234,10 +234,10 @@ class Learner:
             module = load_model(replace(teacher, lora=LoraConfig()), rounding, self._compute)
         except ModelError as error:
             raise ModelError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
-        policy = LogprobModel(module.requires_grad_(False), self.ranks, self._compute)
-        policy.probe()
+        model = LogprobModel(module.requires_grad_(False), self.ranks, self._compute)
+        model.probe()
         self._speed_up(module)
-        return policy
+        return model
 
     def _speed_up(self, module: nn.Module) -> None:
         if not self.ranks.sharded and self._compute == torch.float32:

@@ -1,4 +1,4 @@
-"""A transformers model as a scorer of prefix trees. It takes only the shortcuts that `probe` has found."""
+"""A transformers model that gives the log-probabilities of a prefix tree, by the shortcuts that `probe` found."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from offbeat.learner.ranks import Ranks
 
 
 class LogprobModel(nn.Module):
-    """Every call is collective. The model stays in eval mode, which is what turns dropout off."""
+    """Wraps the policy, the reference or the teacher. Every call is collective. Eval mode keeps dropout off."""
 
     def __init__(self, model: nn.Module, ranks: Ranks, compute: torch.dtype) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class LogprobModel(nn.Module):
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """The starting policy of a LoRA model. peft's own switch also changes `requires_grad`, under FSDP's feet."""
+        """Turn LoRA off, which gives the starting policy. peft's own switch changes `requires_grad` under FSDP."""
         from peft.tuners.lora import LoraLayer
 
         scalings = [(layer, layer.scaling) for layer in self.model.modules() if isinstance(layer, LoraLayer)]
@@ -106,7 +106,7 @@ class LogprobModel(nn.Module):
         Probe(self).run(paths)
 
     def _run_block(self, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-        """transformers checkpoints only in training mode, which would bring dropout back."""
+        """Run a layer with activation checkpointing. transformers' own needs training mode, and so dropout."""
         if not (self.recompute and torch.is_grad_enabled()):
             return forward(*arguments, **named)
         config, implementation = self.model.config, self.model.config._attn_implementation

@@ -1,4 +1,4 @@
-"""From the version that a worker holds to the one that the store announced.
+"""Fetching weights: from the version that a worker holds to the one that the store announced.
 
 Every link is decoded and verified against the host copy, in a thread, while generation goes on. The engine sees only
 the replacement values, of all pending versions at once.
@@ -20,15 +20,15 @@ ATTEMPTS = 3
 RETRY_DELAY = 0.1  # seconds
 
 
-class Versions(Protocol):
+class VersionSource(Protocol):
     async def route(self, have: int | None, want: int) -> list[Link]:
         """As `Chain.route`, WeightsError included."""
 
     async def parts(self, link: Link) -> list[bytes]: ...
 
 
-async def fetch_patches(store: Versions, weights: HostCopy, head: Callable[[], int]) -> list[Patch]:
-    """Bring `weights` to the `head`, and give what brings an engine there from the version that they were."""
+async def fetch_patches(store: VersionSource, weights: HostCopy, head: Callable[[], int]) -> list[Patch]:
+    """Update `weights` to version `head()`, and return the patches that make the same change in an engine."""
     patches: list[Patch] | None = []  # None once they outweigh the model, as after a long absence
     failures: list[WeightsError] = []
     want = head()
@@ -50,8 +50,8 @@ async def fetch_patches(store: Versions, weights: HostCopy, head: Callable[[], i
     return _whole(weights) if patches is None else patches
 
 
-async def _route(store: Versions, have: int, want: int, suspect: bool) -> list[Link]:
-    """After a failure either the bytes or our copy was bad, and an anchor mends both."""
+async def _route(store: VersionSource, have: int, want: int, suspect: bool) -> list[Link]:
+    """The links to fetch. After a failure it prefers an anchor, which mends both bad bytes and a bad copy."""
     if suspect:
         try:
             return await store.route(None, want)
@@ -65,7 +65,7 @@ def _size(patches: list[Patch]) -> int:
 
 
 def _whole(weights: HostCopy) -> list[Patch]:
-    """Views of the host copy, which stays as it is until the engine's update has returned."""
+    """A patch for each whole tensor. They are views of the host copy, which stays as it is during an update."""
     from offbeat.weight_sync.host_copy import Patch
 
     return [

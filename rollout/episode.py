@@ -10,44 +10,28 @@ import asyncio
 import hashlib
 import json
 import time
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import Awaitable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from offbeat.envs.config import EnvConfig
-from offbeat.envs.protocol import Attempt, Environments, Feedback, Opening, Row, Score, SessionLost
+from offbeat.envs.protocol import Attempt, Feedback, Opening, Row, Score, SessionLost
 from offbeat.experience.messages import Assignment, Progress
 from offbeat.experience.records import Outcome
 from offbeat.models.chat import Chat, TemplateError, Tools, as_messages
 from offbeat.models.messages import Message, Reply
 from offbeat.rollout.config import RolloutError
-from offbeat.rollout.engine import Chunk, Request
+from offbeat.rollout.engine import Request
 from offbeat.rollout.outcome import conclude
 from offbeat.rollout.transcript import Transcript
+
+if TYPE_CHECKING:
+    from offbeat.rollout.worker import RolloutWorker
 
 MAX_RESTARTS = 3  # an episode that loses its environment more often than this probably kills it
 OPENING_GRACE = 0.2  # seconds that members wait for each other's environments, to have their prompt prefilled once
 
 Answer = TypeVar("Answer", Opening, Feedback, Score)
-
-
-class Host(Protocol):
-    """What an episode needs of its worker."""
-
-    name: str
-    chats: dict[str, Chat]  # by role, the one that opens first
-    env: EnvConfig
-    seed: int
-    environments: Environments
-
-    def generate(self, role: str, request: Request) -> AsyncGenerator[Chunk, None]: ...
-
-    def engine_freed(self) -> None:
-        """An episode has begun to wait, so there may be room for another."""
-
-    async def reported(self) -> None:
-        """Returns once the store holds everything that was in a transcript at the call."""
 
 
 class _Unscored(Exception):
@@ -56,8 +40,8 @@ class _Unscored(Exception):
         self.finish_reason = finish_reason
 
 
-class Question:
-    """What the members of one assignment share."""
+class GroupPrompt:
+    """The prompt that an assignment's episodes share: its row, its rendered tokens and their seeds."""
 
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
@@ -77,17 +61,17 @@ class Question:
         await self._opened.wait()
 
     def seed(self, *parts: int | str) -> int:
-        """63 bits that depend on the prompt and `parts`, and on no worker, group id or clock."""
+        """A 63-bit seed that depends on the prompt and `parts`, and on no worker, group id or clock."""
         prompt = self.assignment.prompt
         key = json.dumps([prompt.source, int(prompt.epoch), int(prompt.prompt_id), *parts])
         return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest()) >> 1
 
 
 class EpisodeLoop:
-    def __init__(self, host: Host, question: Question, progress: Progress) -> None:
+    def __init__(self, worker: RolloutWorker, shared: GroupPrompt, progress: Progress) -> None:
         self.transcript = Transcript(progress)
         self.waiting = False  # for an environment or a reward
-        self._host, self._question = host, question
+        self._worker, self._shared = worker, shared
         self._reset: asyncio.Future[Opening] | None = None
         self._completion = ""
         self._began = 0.0
@@ -114,10 +98,10 @@ class EpisodeLoop:
     async def release(self) -> None:
         """Free the environment, once no worker will go on with this episode."""
         with suppress(TimeoutError, SessionLost):
-            async with asyncio.timeout(self._host.env.timeout):
+            async with asyncio.timeout(self._worker.env.timeout):
                 session = self.transcript.state.session or (self._reset and (await self._reset).session)
                 if session:
-                    await self._host.environments.end(session)
+                    await self._worker.environments.end(session)
 
     async def _play(self) -> Outcome:
         if not self.transcript.context:
@@ -126,34 +110,34 @@ class EpisodeLoop:
             reply = await self._sample()
             self._completion = reply.text
             messages = [*self._messages, {"role": "assistant", "content": reply.text}]
-            finish_reason = await self._step(reply, messages) if self._host.env.multi_turn else reply.finish_reason
+            finish_reason = await self._step(reply, messages) if self._worker.env.multi_turn else reply.finish_reason
             if finish_reason:
                 break
         attempt = Attempt(
-            self._question.assignment.prompt.source,
-            self._question.row,
+            self._shared.assignment.prompt.source,
+            self._shared.row,
             replace(reply, finish_reason=finish_reason),
             messages,
             self.transcript.sampled,
         )
-        return self._outcome(finish_reason, await self._ask("the reward", self._host.environments.score(attempt)))
+        return self._outcome(finish_reason, await self._ask("the reward", self._worker.environments.score(attempt)))
 
     async def _open(self) -> None:
-        host, question, state = self._host, self._question, self.transcript.state
-        state.role = next(iter(host.chats))
-        if host.env.multi_turn:
-            seed = question.seed(host.seed) % 2**31  # any library takes this as a seed
-            source = question.assignment.prompt.source
+        worker, shared, state = self._worker, self._shared, self.transcript.state
+        state.role = next(iter(worker.chats))
+        if worker.env.multi_turn:
+            seed = shared.seed(worker.seed) % 2**31  # any library takes this as a seed
+            source = shared.assignment.prompt.source
             # Shielded: an environment that opens after the episode has given up must still be freed.
-            self._reset = asyncio.ensure_future(host.environments.reset(source, question.row, seed))
+            self._reset = asyncio.ensure_future(worker.environments.reset(source, shared.row, seed))
             opening = await self._ask("the environment's reset", asyncio.shield(self._reset))
-            await question.all_opened()
+            await shared.all_opened()
             state.session, state.messages, state.tools = opening.session, opening.messages, opening.tools
             self._check_roles(opening.cue.role)
             state.role = opening.cue.role or state.role
             state.max_tokens, state.stop = opening.cue.max_tokens, list(opening.cue.stop)
-        prompt = question.row.prompt if state.messages is None else state.messages
-        tokens = question.render(self._chat, prompt, state.tools)
+        prompt = shared.row.prompt if state.messages is None else state.messages
+        tokens = shared.render(self._chat, prompt, state.tools)
         if not 0 < len(tokens) < self._chat.context_limit:
             raise _Unscored(
                 "error",
@@ -161,12 +145,12 @@ class EpisodeLoop:
                 "Change the prompt or rollout.max_total_tokens.",
             )
         self.transcript.begin_segment(tokens)
-        if host.env.multi_turn or state.role:
+        if worker.env.multi_turn or state.role:
             self.transcript.save_state()
 
     async def _sample(self) -> Reply:
-        """Finish the open turn, which may be untouched, begun or already whole."""
-        chat, transcript, assignment = self._chat, self.transcript, self._question.assignment
+        """Sample the rest of the open turn, which may be untouched, begun or already whole."""
+        chat, transcript, assignment = self._chat, self.transcript, self._shared.assignment
         state, turn = transcript.state, transcript.open_turn
         start = len(transcript.context) - len(turn)
         most = assignment.sampling.max_new_tokens
@@ -177,11 +161,11 @@ class EpisodeLoop:
         if finish_reason is None:
             self.waiting = False
             speaker = [state.role] if state.role else []  # two roles of one policy must not draw alike
-            seed = self._question.seed(self._host.seed, transcript.member, len(transcript.sampled), *speaker)
+            seed = self._shared.seed(self._worker.seed, transcript.member, len(transcript.sampled), *speaker)
             sampling = replace(assignment.sampling, max_new_tokens=budget)
             request = Request(list(transcript.context), sampling, chat.stop_ids, seed, assignment.deadline)
             asked, first, had = self._now(), None, len(turn)
-            async with aclosing(self._host.generate(state.role, request)) as chunks:
+            async with aclosing(self._worker.generate(state.role, request)) as chunks:
                 async for chunk in chunks:
                     first = self._now() if first is None else first
                     if max(chunk.tokens, default=0) >= chat.embeddings:
@@ -198,28 +182,28 @@ class EpisodeLoop:
 
     async def _step(self, reply: Reply, messages: list[Message]) -> str | None:
         """Show the environment the reply that ends `messages`. Gives the finish reason, or opens the next turn."""
-        host, transcript, state = self._host, self.transcript, self.transcript.state
+        worker, transcript, state = self._worker, self.transcript, self.transcript.state
         assert state.session is not None
         self._wait()
-        await host.reported()  # whoever takes over must ask for this very step, with this very reply
+        await worker.reported()  # whoever takes over must ask for this very step, with this very reply
         feedback = await self._ask(
-            "the environment's step", host.environments.step(state.session, len(state.turns), reply)
+            "the environment's step", worker.environments.step(state.session, len(state.turns), reply)
         )
         self._check_roles(feedback.cue.role, *feedback.rewards)
         # An episode that ends here never saves this, so a worker that takes it over repeats the step and ends alike.
         state.close_turn(len(transcript.open_turn), feedback.reward, feedback.rewards)
         if feedback.done:
             return reply.finish_reason
-        if len(state.turns) >= host.env.max_turns:
+        if len(state.turns) >= worker.env.max_turns:
             return await self._cut_short("max_turns")
 
         role = feedback.cue.role or state.role
         spoken = {"messages": messages, "tools": state.tools, "finish_reason": reply.finish_reason}
         resting = {**state.resting, state.role: spoken}
-        own, chat, extension = resting.pop(role, None), host.chats[role], None
+        own, chat, extension = resting.pop(role, None), worker.chats[role], None
         tools = own["tools"] if own and feedback.tools is None else feedback.tools
         if own is None or feedback.context is not None:
-            messages = feedback.context or feedback.messages or as_messages(self._question.row.prompt)
+            messages = feedback.context or feedback.messages or as_messages(self._shared.row.prompt)
         else:
             messages = [*own["messages"], *feedback.messages]
             if (tools or None) == (own["tools"] or None):
@@ -237,22 +221,22 @@ class EpisodeLoop:
         return None
 
     async def _cut_short(self, limit: str) -> str:
-        """An agent is still waiting for a reply, and holds its reward."""
+        """End an episode at a limit. An agent is still waiting for a reply, so it is told, and gives its reward."""
         state = self.transcript.state
-        if self._host.env.is_agent and state.session:
-            feedback = await self._ask("the agent's end", self._host.environments.cut_short(state.session, limit))
+        if self._worker.env.is_agent and state.session:
+            feedback = await self._ask("the agent's end", self._worker.environments.cut_short(state.session, limit))
             self._check_roles(*feedback.rewards)
             state.pay(feedback.reward, feedback.rewards)
         return limit
 
     def _check_roles(self, *roles: str) -> None:
-        if unknown := [role for role in roles if role and role not in self._host.chats]:
-            known = ", ".join(self._host.chats) or "none, since the recipe has no `policies`"
+        if unknown := [role for role in roles if role and role not in self._worker.chats]:
+            known = ", ".join(self._worker.chats) or "none, since the recipe has no `policies`"
             raise _Unscored("error", f"the environment names the role {unknown[0]!r}. The roles are: {known}.")
 
     async def _ask(self, whom: str, call: Awaitable[Answer]) -> Answer:
-        """Only these waits count against `env.timeout`: a busy engine is not the episode's fault."""
-        state, timeout = self.transcript.state, self._host.env.timeout
+        """Await an environment or a reward. Only this counts against `env.timeout`, and a busy engine does not."""
+        state, timeout = self.transcript.state, self._worker.env.timeout
         self._wait()
         began = time.monotonic()
         try:
@@ -268,24 +252,29 @@ class EpisodeLoop:
     def _wait(self) -> None:
         if not self.waiting:
             self.waiting = True
-            self._host.engine_freed()
+            self._worker.engine_freed()
 
     @property
     def _chat(self) -> Chat:
-        return self._host.chats[self.transcript.state.role]
+        return self._worker.chats[self.transcript.state.role]
 
     @property
     def _messages(self) -> list[Message]:
         messages = self.transcript.state.messages
-        return as_messages(self._question.row.prompt) if messages is None else messages
+        return as_messages(self._shared.row.prompt) if messages is None else messages
 
     def _now(self) -> float:
         return round(time.time() - self._began, 4)
 
     def _outcome(self, finish_reason: str, score: Score) -> Outcome:
-        has_env = self._host.env.multi_turn
+        has_env = self._worker.env.multi_turn
         outcome = conclude(self.transcript, self._messages, self._completion, finish_reason, score, has_env)
-        timing = {"worker": self._host.name, "start": round(self._began, 4), "turns": self._timings, "end": self._now()}
+        timing = {
+            "worker": self._worker.name,
+            "start": round(self._began, 4),
+            "turns": self._timings,
+            "end": self._now(),
+        }
         for each in (outcome, *outcome.roles.values()):
             each.info["timing"] = timing
         return outcome

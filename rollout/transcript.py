@@ -1,7 +1,6 @@
-"""All that one episode has come to, and which part of it the store has yet to hear.
+"""An episode's tokens and state on its worker, and which part of them has not been reported to the store.
 
-Tokens and state change together, with no wait in between, so every report ends at a point from which another worker
-can go on.
+Tokens and state change together, with no await in between, so another worker can go on from the end of any report.
 """
 
 from __future__ import annotations
@@ -22,8 +21,8 @@ from offbeat.rollout.engine import Chunk
 
 
 @dataclass
-class State:
-    """What the tokens do not tell. A single-turn episode has none of it."""
+class EpisodeState:
+    """What another worker needs besides the tokens. The journal stores these fields as JSON, by their names."""
 
     session: str | None = None
     messages: list[Message] | None = None  # the conversation before the open turn; None is the row's prompt
@@ -44,7 +43,7 @@ class State:
         self.pay(reward, rewards)
 
     def pay(self, reward: float, rewards: dict[str, float]) -> None:
-        """`reward` goes to the latest turn, and `rewards` to the latest turn of each role."""
+        """Add `reward` to the latest turn, and `rewards` to the latest turn of each role."""
         latest = {role: index for index, role in enumerate(self.speakers)}
         for role, extra in [(self.role, reward), *rewards.items()]:
             if (index := latest.get(role)) is None:
@@ -73,7 +72,7 @@ class _Segment:
             self.unreported[name] += columns[name] if name in columns else [column.fill] * len(tokens)
 
     def extend_optional(self, name: str, values: NDArray[Any], end: int) -> None:
-        """`values` are for the tokens before position `end`. A token that already has a value keeps it."""
+        """Add an optional column's values for the tokens before position `end`. A token keeps its first value."""
         column, start, covered = COLUMNS.get(name), end - len(values), self._covered.get(name, 0)
         declared = column and (column.producer, column.optional, column.dtype, 1 + len(column.axes))
         if not column or declared != ("engine", True, values.dtype, values.ndim) or start < 0:
@@ -89,7 +88,7 @@ class _Segment:
 class Transcript:
     def __init__(self, progress: Progress) -> None:
         self.group_id, self.member = progress.group_id, progress.member
-        self.state = State(**json.loads(progress.state or "{}"))
+        self.state = EpisodeState(**json.loads(progress.state or "{}"))
         self.state.speakers = self.state.speakers or [""] * len(self.state.turns)  # a journal may lack them
         self.outcome: Outcome | None = None
         self._segments = [_Segment(span) for span in progress.merged()]
@@ -98,7 +97,7 @@ class Transcript:
 
     @property
     def context(self) -> list[int]:
-        """That of the role whose turn it is, the open turn included."""
+        """The tokens of the current role's conversation, the open turn included."""
         return self.context_of(self.state.role)
 
     def context_of(self, role: str) -> list[int]:
@@ -106,7 +105,7 @@ class Transcript:
 
     @property
     def sampled(self) -> list[int]:
-        """By the role whose turn it is."""
+        """The tokens that the current role has sampled, in all its segments."""
         return [token for segment in self._segments if segment.role == self.state.role for token in segment.sampled]
 
     @property
@@ -130,16 +129,16 @@ class Transcript:
             segment.extend_optional(name, values, end)
 
     def save_state(self) -> None:
-        """Reports carry the state as it is now; later changes stay private until the next call."""
+        """Put the state, as it is now, in the next report. Later changes stay private until the next call."""
         self._new_state = json.dumps(vars(self.state))
 
     def restart(self) -> None:
         self._segments, self._restarted = [], True
-        self.state = State(restarts=self.state.restarts + 1)
+        self.state = EpisodeState(restarts=self.state.restarts + 1)
         self.save_state()
 
     def drain(self) -> Progress | None:
-        """What is new since the last call, in one span a segment."""
+        """Take the progress since the last call, with one span for each segment that has grown."""
         segments = self._segments
         spans = [Span.of(index, each.role, **each.unreported) for index, each in enumerate(segments) if each.unreported]
         if self.outcome and not spans:  # the log needs a row even for an episode that never began

@@ -1,6 +1,6 @@
-"""A rollout worker: it takes orders, plays episodes, reports what is new, and follows the weights.
+"""A rollout worker: it polls the store, plays episodes, reports their progress, and fetches new weights.
 
-These run side by side, and none waits for another. If any of them fails, `run` raises and the process is replaced; its
+These tasks run side by side, and none waits for another. If one fails, `run` raises and the process is replaced; its
 episodes go on elsewhere from their last report, so their environments are left open.
 """
 
@@ -18,10 +18,10 @@ from offbeat.envs.config import EnvConfig
 from offbeat.envs.protocol import Environments
 from offbeat.experience.messages import PollResponse, Report
 from offbeat.models.chat import Chat
-from offbeat.rollout.catch_up import Versions, fetch_patches
+from offbeat.rollout.catch_up import VersionSource, fetch_patches
 from offbeat.rollout.config import RolloutConfig, RolloutError
 from offbeat.rollout.engine import Chunk, Engine, Request
-from offbeat.rollout.episode import EpisodeLoop, Question
+from offbeat.rollout.episode import EpisodeLoop, GroupPrompt
 
 _REPORT_SPACING = 0.03  # seconds, at least, between reports, so that episodes which end close together share one
 
@@ -30,25 +30,25 @@ class Store(Protocol):
     """The experience store, as one worker sees it."""
 
     async def poll(self) -> PollResponse:
-        """Returns when there is news, or after about a second. Nothing is assigned before the first report."""
+        """Wait up to about a second for work or a new version. Nothing is assigned before the first report."""
 
     async def report(self, report: Report) -> None: ...
 
 
 @dataclass(frozen=True)
-class Served:
-    """A policy on this worker. Every worker has them all, so its time goes to whichever is asked."""
+class ServedPolicy:
+    """A policy's engine and chat format on this worker. Every worker serves every policy."""
 
     engine: Engine
     chat: Chat
-    versions: Versions | None  # None for a frozen model
+    versions: VersionSource | None  # None for a frozen model
     roles: Sequence[str] = ("",)
 
 
 class RolloutWorker:
     def __init__(
         self,
-        policies: Sequence[Served],
+        policies: Sequence[ServedPolicy],
         config: RolloutConfig,
         env: EnvConfig,
         seed: int,
@@ -58,13 +58,13 @@ class RolloutWorker:
         name: str = "",
     ) -> None:
         self.name, self.config, self.env, self.seed = name, config, env, seed
-        self.chats = {role: policy.chat for policy in policies for role in policy.roles}
+        self.chats = {role: policy.chat for policy in policies for role in policy.roles}  # the first opens
         self._engines = {role: policy.engine for policy in policies for role in policy.roles}
         self._trained = [(policy.engine, policy.versions) for policy in policies if policy.versions is not None]
         self.store, self.environments, self._activity = store, environments, activity
         self.episodes: dict[tuple[int, int], EpisodeLoop] = {}  # by group and member, until the outcome is reported
         self.tokens_sampled = 0
-        self._playing: dict[tuple[int, int], asyncio.Task[None]] = {}
+        self._episode_tasks: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
         self._heads = self._versions
         self._behind = asyncio.Event()
@@ -72,7 +72,7 @@ class RolloutWorker:
         self._may_begin = asyncio.Event()  # without partial rollouts, clear while the worker drains for an update
         self._may_begin.set()
         self._begun: set[asyncio.Task[object] | None] = set()
-        self._news = asyncio.Event()
+        self._report_wanted = asyncio.Event()
         self._next_report = asyncio.Event()  # set when the report that has not yet begun has arrived
         self._engine_calls = 0
         self._engine_heard = 0.0
@@ -82,12 +82,12 @@ class RolloutWorker:
         try:
             async with self._tasks:
                 self._spawn(self._watch_engine)
-                orders = await self.store.poll()
-                self._heads = orders.heads
+                response = await self.store.poll()
+                self._heads = response.heads
                 await self._catch_up()
                 self._spawn(self._send_reports)
                 self._spawn(self._follow_weights)
-                self._spawn(partial(self._take_orders, orders))
+                self._spawn(partial(self._poll_store, response))
         except BaseExceptionGroup as failures:
             first = failures.exceptions[0]
             raise first from first.__cause__
@@ -102,13 +102,15 @@ class RolloutWorker:
                     yield chunk
 
     def report_soon(self) -> None:
-        self._news.set()
+        self._report_wanted.set()
 
     def engine_freed(self) -> None:
+        """Note that an episode has begun to wait for its environment, so the engine may have room for another."""
         if len(self.episodes) >= self.config.concurrency:  # with fewer, the store knows that there is room
             self.report_soon()
 
     async def reported(self) -> None:
+        """Return once the store holds everything that was in a transcript at the call."""
         self.report_soon()
         await self._next_report.wait()
 
@@ -129,33 +131,33 @@ class RolloutWorker:
         task = self._tasks.create_task(run_job())
         return task
 
-    async def _take_orders(self, orders: PollResponse) -> None:
+    async def _poll_store(self, response: PollResponse) -> None:
         while True:
-            cancelled = set(orders.cancelled)
+            cancelled = set(response.cancelled)
             for key in [key for key in self.episodes if key[0] in cancelled]:
-                self._playing.pop(key).cancel()
+                self._episode_tasks.pop(key).cancel()
                 self._spawn(self.episodes.pop(key).release)
                 self.report_soon()
-            for assignment in orders.assignments:
-                question = Question(assignment)
+            for assignment in response.assignments:
+                shared = GroupPrompt(assignment)
                 for progress in assignment.episodes:
                     key = (progress.group_id, progress.member)
-                    if key in self._playing:  # the store's account of an episode overrules ours
-                        self._playing[key].cancel()
-                    self.episodes[key] = EpisodeLoop(self, question, progress)
-                    self._playing[key] = self._spawn(partial(self._play, self.episodes[key]))
-            for group_id in orders.recalled:
+                    if key in self._episode_tasks:  # the store's account of an episode overrules ours
+                        self._episode_tasks[key].cancel()
+                    self.episodes[key] = EpisodeLoop(self, shared, progress)
+                    self._episode_tasks[key] = self._spawn(partial(self._play, self.episodes[key]))
+            for group_id in response.recalled:
                 self._stop(group_id)
-            if orders.heads != self._heads:
-                self._heads = orders.heads
+            if response.heads != self._heads:
+                self._heads = response.heads
                 self._behind.set()
-            orders = await self.store.poll()
+            response = await self.store.poll()
 
     def _stop(self, group_id: int) -> None:
-        """The next report has its last tokens. Its environments stay open for the worker that goes on with it."""
+        """Stop a recalled group. The next report has its last tokens, and its environments stay open."""
         for key, episode in self.episodes.items():
             if key[0] == group_id and episode.transcript.outcome is None:
-                self._playing[key].cancel()
+                self._episode_tasks[key].cancel()
                 if not episode.transcript.context:  # no report will name its environment
                     self._spawn(episode.release)
         self._returning.append(group_id)
@@ -172,10 +174,10 @@ class RolloutWorker:
         await episode.release()
 
     async def _send_reports(self) -> None:
-        """Sequences that are being sampled are reported once an interval, and all else as soon as may be."""
+        """Report the sequences that are being sampled once an interval, and all else as soon as possible."""
         clock, due = asyncio.get_running_loop().time, 0.0
         while True:
-            self._news.clear()
+            self._report_wanted.clear()
             arrived, self._next_report = self._next_report, asyncio.Event()
             report, self._returning = Report(self._versions, returned=self._returning), []
             began, everything = clock(), clock() >= due
@@ -185,7 +187,7 @@ class RolloutWorker:
                 if (everything or paused) and (progress := episode.transcript.drain()):
                     report.progress.append(progress)
                 if episode.transcript.outcome or key[0] in report.returned:
-                    del self.episodes[key], self._playing[key]
+                    del self.episodes[key], self._episode_tasks[key]
                 else:
                     report.waiting += episode.waiting
             await self.store.report(report)
@@ -193,7 +195,7 @@ class RolloutWorker:
             await asyncio.sleep(min(began + _REPORT_SPACING, due) - clock())
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(due):
-                    await self._news.wait()
+                    await self._report_wanted.wait()
 
     async def _follow_weights(self) -> None:
         while True:
@@ -207,17 +209,17 @@ class RolloutWorker:
             self._may_begin.set()
 
     async def _catch_up(self) -> None:
-        for lane, (engine, versions) in enumerate(self._trained):
-            if self._heads[lane] > engine.version:
+        for policy_index, (engine, versions) in enumerate(self._trained):
+            if self._heads[policy_index] > engine.version:
                 with self._activity("sync"):
-                    patches = await fetch_patches(versions, engine.weights, partial(self._head, lane))
+                    patches = await fetch_patches(versions, engine.weights, partial(self._head, policy_index))
                     with self._engine_busy():
                         await engine.update(engine.weights.version, patches)
                     self._engine_heard = time.monotonic()
                 self.report_soon()
 
-    def _head(self, lane: int) -> int:
-        return self._heads[lane]
+    def _head(self, policy_index: int) -> int:
+        return self._heads[policy_index]
 
     @contextmanager
     def _engine_busy(self) -> Iterator[None]:

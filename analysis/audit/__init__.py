@@ -9,11 +9,11 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
-from offbeat.analysis.audit.episodes import Episodes
+from offbeat.analysis.audit.episodes import EpisodeAudit
 from offbeat.analysis.audit.findings import Audit, Check, Finding
-from offbeat.analysis.audit.ledger import Accounts
-from offbeat.analysis.audit.logprobs import Recomputation, Sample
-from offbeat.analysis.audit.survey import Survey
+from offbeat.analysis.audit.ledger import LedgerAudit
+from offbeat.analysis.audit.logprobs import EpisodeSample, LogprobAudit
+from offbeat.analysis.audit.reader import RunReader
 from offbeat.analysis.audit.weights import check_checkpoints, check_versions, rebuild
 from offbeat.errors import OffbeatError, explain_os_errors
 from offbeat.orchestrator.run_folder import RunFolder
@@ -26,14 +26,14 @@ PROMISES = ("files", "ledger", "prompts", "staleness", "rows", "weights", "check
 
 @explain_os_errors()
 def audit(run: str | os.PathLike[str], *, samples: int | None = 32, model: str | None = None) -> Audit:
-    """`samples` episodes have their log-probabilities recomputed: all, with 0 or None. `model` is the run's source
-    model, if it has moved."""
+    """Check a run from its files. `samples` episodes have their log-probabilities recomputed: all, with 0 or None.
+    `model` is the run's source model, if it has moved."""
     if samples is not None and samples < 0:
         raise OffbeatError(f"samples is {samples}. Give a number of episodes, or 0 for all.")
     folder = RunFolder.at(run)
     try:
         policies = folder.trained()
-    except (OffbeatError, OSError, AttributeError, KeyError, TypeError):  # the survey says what is wrong with run.json
+    except (OffbeatError, OSError, AttributeError, KeyError, TypeError):  # the reader says what is wrong with run.json
         policies = {POLICY: folder}
     if POLICY in policies:
         return _audit(folder, samples, model)
@@ -52,25 +52,25 @@ def audit(run: str | os.PathLike[str], *, samples: int | None = 32, model: str |
 
 def _audit(folder: RunFolder, samples: int | None, model: str | None) -> Audit:
     checks = {promise: Check(promise) for promise in PROMISES}
-    survey = Survey(folder, checks["files"], checks["weights"])
-    source = survey.source_model(model)
-    accounts = Accounts(survey, checks["ledger"], checks["prompts"])
-    episodes = Episodes(checks["staleness"], checks["rows"])
-    sample = Sample(survey, samples or None)
-    for file in survey.log():
-        accounts.add(file)
+    reader = RunReader(folder, checks["files"], checks["weights"])
+    source = reader.source_model(model)
+    ledger = LedgerAudit(reader, checks["ledger"], checks["prompts"])
+    episodes = EpisodeAudit(checks["staleness"], checks["rows"])
+    sample = EpisodeSample(reader, samples or None)
+    for file in reader.log():
+        ledger.add(file)
         sample.offer(file, episodes.add(file))
-    accounts.close()
+    ledger.close()
     episodes.close()
-    survey.close()
-    if not survey.whole_log:
+    reader.close()
+    if not reader.whole_log:
         for promise in ("ledger", "prompts", "staleness", "rows"):
             checks[promise].skip("part of the log cannot be read")
 
-    check_versions(survey, checks["weights"])
-    check_checkpoints(survey, checks["checkpoints"])
-    recomputation = Recomputation(survey, sample, checks["logprobs"])
-    for version, module in rebuild(survey, source, recomputation.versions, checks["weights"]):
-        recomputation.under(version, module)
-    recomputation.close()
-    return Audit(survey.folder.root, survey.state, [check.finding() for check in checks.values()])
+    check_versions(reader, checks["weights"])
+    check_checkpoints(reader, checks["checkpoints"])
+    logprobs = LogprobAudit(reader, sample, checks["logprobs"])
+    for version, module in rebuild(reader, source, logprobs.versions, checks["weights"]):
+        logprobs.under(version, module)
+    logprobs.close()
+    return Audit(reader.folder.root, reader.state, [check.finding() for check in checks.values()])

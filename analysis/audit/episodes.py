@@ -1,4 +1,4 @@
-"""Each episode on its own: its rows are well formed, and its tokens are from versions that its step may train."""
+"""Audit of each episode: its rows are well formed, and its tokens are from versions that its step may train."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ import math
 import numpy as np
 
 from offbeat.analysis.audit.findings import Check, counted
-from offbeat.analysis.audit.survey import LogFile, Row
+from offbeat.analysis.audit.reader import LogFile, Row
 from offbeat.experience.columns import REQUIRED
 from offbeat.experience.records import NOT_SAMPLED
 
 _ROUNDING = 1e-4  # a log-probability may be this far above 0
 
 
-class Episodes:
+class EpisodeAudit:
     def __init__(self, staleness: Check, rows: Check) -> None:
         self._staleness, self._rows = staleness, rows
         self._row_count = self._episodes = self._tokens = self._most_lag = 0
         self._bounds: set[int] = set()
 
     def add(self, file: LogFile) -> list[list[Row]]:
-        """Returns the well-formed episodes of the file's trained groups."""
+        """Check a file's episodes, and return the well-formed ones of its trained groups."""
         sound = []
         for group_id, members in file.groups.items():
             for member, rows in members.items():
@@ -51,8 +51,8 @@ class Episodes:
         if not len(versions):
             return None
         oldest, newest, floor = int(versions.min()), int(versions.max()), rows[0]["floor"]
-        if file.step is not None and file.in_force and rows[0]["status"] != "dropped":
-            lag, bound = file.step - oldest, file.in_force.groups.max_staleness
+        if file.step is not None and file.settings and rows[0]["status"] != "dropped":
+            lag, bound = file.step - oldest, file.settings.groups.max_staleness
             self._tokens += sum(int(row["loss_mask"].sum()) for row in rows)
             self._most_lag = max(self._most_lag, lag)
             self._bounds.add(bound)

@@ -1,4 +1,4 @@
-"""What an audit says. A promise that could not be checked neither holds nor fails the audit, and says why."""
+"""An audit's results. A promise that could not be checked neither holds nor fails the audit, and says why."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Audit:
         return all(finding.holds is not False for finding in self.findings)
 
     def __getitem__(self, promise: str) -> Finding:
-        """With several policies, the worst of their findings."""
+        """The finding on a promise. With several policies, it is the worst of theirs."""
         best_first = sorted(self.findings, key=lambda finding: [True, None, False].index(finding.holds))
         return {finding.promise: finding for finding in best_first}[promise]
 
@@ -60,7 +60,7 @@ class Check:
             self._faults.append(_line(fault))
 
     def note(self, remark: str) -> None:
-        """For what the user should know, though it breaks no promise."""
+        """Add a remark that breaks no promise."""
         self._notes.append(_line(remark))
 
     def skip(self, reason: str) -> None:

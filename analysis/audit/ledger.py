@@ -1,4 +1,4 @@
-"""The accounts of groups: each id ends once, each step has its groups, and each id is the prompt that it should be.
+"""Audit of the ledger and the prompts: each group ends once, each step has its groups, and each id has its prompt.
 
 Ids are admitted in order, and settled out of order. So an id that is in neither the log nor the journal, though a
 higher one is, was in flight when its admission was last flushed, or when the run was forked. A resume admits such holes
@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from offbeat.analysis.audit.findings import Check, counted
-from offbeat.analysis.audit.survey import InForce, LogFile, Row, Survey
+from offbeat.analysis.audit.reader import CommitSettings, LogFile, Row, RunReader
 from offbeat.experience.config import GroupConfig
 from offbeat.experience.prompts import PromptOrder
 from offbeat.experience.records import DropReason, Prompt
@@ -31,23 +31,23 @@ class _Settled:
     file: str
 
 
-class Accounts:
-    def __init__(self, survey: Survey, ledger: Check, prompts: Check) -> None:
-        self._survey, self._ledger, self._prompts = survey, ledger, prompts
+class LedgerAudit:
+    def __init__(self, reader: RunReader, ledger: Check, prompts: Check) -> None:
+        self._reader, self._ledger, self._prompts = reader, ledger, prompts
         self._settled: dict[int, _Settled] = {}
         self._dropped: Counter[str] = Counter()
         self._resized: set[int] = set()  # a policy that is given more steps logs these far ahead of its own prompts
         self._configs: list[GroupConfig] = []  # all that have been in force
         self._epochs: set[int | None] = set()
-        self._last: InForce | None = None
+        self._last: CommitSettings | None = None
         self._short: list[tuple[int, int, str]] = []  # step, its epochs, and the fault if they had not run out
 
     def add(self, file: LogFile) -> None:
-        if in_force := file.in_force:
-            self._last = in_force
-            self._epochs.add(in_force.epochs)
-            if in_force.groups not in self._configs:
-                self._configs.append(in_force.groups)
+        if settings := file.settings:
+            self._last = settings
+            self._epochs.add(settings.epochs)
+            if settings.groups not in self._configs:
+                self._configs.append(settings.groups)
         name, trained = file.name, []
         for group_id, members in file.groups.items():
             row = next(iter(members.values()))[0]
@@ -64,26 +64,26 @@ class Accounts:
                     self._resized.add(group_id)
             else:
                 trained.append(group_id)
-        if in_force and file.step is not None:
-            given, held = Counter(in_force.batches), Counter(trained)
+        if settings and file.step is not None:
+            given, held = Counter(settings.batches), Counter(trained)
             if odd := sorted((given - held) + (held - given)):
                 self._ledger.fail(f"{name}: the commit's batches and the rows disagree on group {odd[0]}")
-            if len(trained) != (seats := in_force.groups.groups_per_step):
-                fault = f"{name} trains {counted(len(trained), 'group')}, and groups_per_step was {seats}"
-                if 0 < len(trained) < seats and in_force.epochs:
-                    self._short.append((file.step, in_force.epochs, fault))
+            if len(trained) != (slots := settings.groups.groups_per_step):
+                fault = f"{name} trains {counted(len(trained), 'group')}, and groups_per_step was {slots}"
+                if 0 < len(trained) < slots and settings.epochs:
+                    self._short.append((file.step, settings.epochs, fault))
                 else:
                     self._ledger.fail(fault)
 
     def close(self) -> None:
-        survey, settled = self._survey, self._settled
-        outstanding = {each.group_id: each.prompt for each in survey.admitted if each.group_id not in settled}
-        for group_id, count in Counter(each.group_id for each in survey.admitted).items():
+        reader, settled = self._reader, self._settled
+        outstanding = {each.group_id: each.prompt for each in reader.admitted if each.group_id not in settled}
+        for group_id, count in Counter(each.group_id for each in reader.admitted).items():
             if count > 1:
                 self._ledger.fail(f"journal: group {group_id} was admitted {count} times")
-        if survey.journal_damage:
-            self._ledger.note(f"{survey.journal_damage}, so a resume samples the work in flight after it again")
-        waiting = self._check_holes(outstanding) if survey.whole_log else 0
+        if reader.journal_damage:
+            self._ledger.note(f"{reader.journal_damage}, so a resume samples the work in flight after it again")
+        waiting = self._check_holes(outstanding) if reader.whole_log else 0
         dropped = self._dropped.total()
         reasons = ", ".join(f"{count} {reason}" for reason, count in sorted(self._dropped.items()))
         self._ledger.summary = (
@@ -92,11 +92,11 @@ class Accounts:
         )
         if waiting:
             self._ledger.note(f"{waiting} more in flight outside the journal, which a resume admits first")
-        if survey.identity is None:
+        if reader.identity is None:
             self._prompts.skip("run.json cannot be read")
             return
         self._check_order({**{group_id: each.prompt for group_id, each in settled.items()}, **outstanding})
-        if survey.whole_log:
+        if reader.whole_log:
             self._check_epochs()
         epochs = max((each.prompt.epoch + 1 for each in settled.values()), default=0)
         self._prompts.summary = (
@@ -115,7 +115,7 @@ class Accounts:
         for row in rows:
             if row["status"] != ("dropped" if dropped else "unscored" if row["reward"] is None else "trained"):
                 return f"has member {row['member']} with status {row['status']} and reward {row['reward']}"
-        if not self._survey.admits(first["policy"]):
+        if not self._reader.admits(first["policy"]):
             return f"is of the policy {first['policy']}, which has no place in this log"
         if dropped and first["reason"] not in _REASONS:
             return f"is dropped with no known reason ({first['reason']})"
@@ -130,11 +130,11 @@ class Accounts:
         for member, own in members.items():
             if (segments := [row["segment"] for row in own]) != list(range(len(own))):
                 return f"is not whole: member {member} has the segments {segments}"
-        return self._size_fault(len(members), first["floor"], self._survey.steps if file.step is None else file.step)
+        return self._size_fault(len(members), first["floor"], self._reader.steps if file.step is None else file.step)
 
     def _size_fault(self, size: int, floor: int, step: int) -> str | None:
-        """A group's size is fixed at admission, perhaps by a process that committed no step to tell of it."""
-        if not self._configs or any(floor <= resume <= step for resume in self._survey.resumes):
+        """Check a group's size. It is fixed at admission, perhaps by a process whose settings no commit holds."""
+        if not self._configs or any(floor <= resume <= step for resume in self._reader.resumes):
             return None
         floor = min(floor, step)
         sizes = {
@@ -142,23 +142,23 @@ class Accounts:
             for config in self._configs
             for at in (floor, *(start for start in config.group_size_schedule if floor < start <= step + 1))
         }
-        if size in sizes or size <= max(sizes) * self._survey.roles:  # a role need not play in every episode
+        if size in sizes or size <= max(sizes) * self._reader.roles:  # a role need not play in every episode
             return None
         return f"is not whole: it has {counted(size, 'episode')}, and group_size was {min(sizes)}"
 
     def _check_holes(self, outstanding: dict[int, Prompt]) -> int:
-        """Returns the number of holes."""
-        survey, last = self._survey, self._last
+        """Fail the missing ids that cannot be in flight. Returns the number of all missing ids."""
+        reader, last = self._reader, self._last
         if last is None:
             return 0
-        ended = survey.exported == survey.steps and not outstanding
-        finished = ended and (survey.steps >= last.steps or survey.exhausted_epochs is not None)
+        ended = reader.exported == reader.steps and not outstanding
+        finished = ended and (reader.steps >= last.steps or reader.exhausted_epochs is not None)
         # The newest process admitted these, so it had every lower id in hand, and their deadlines have passed.
         witnesses = (
             group_id
             for group_id, each in self._settled.items()
-            if each.floor > survey.last_start
-            and (finished or (each.step is not None and each.step + last.groups.max_staleness < survey.steps))
+            if each.floor > reader.last_start
+            and (finished or (each.step is not None and each.step + last.groups.max_staleness < reader.steps))
         )
         due, top = max(witnesses, default=0), max(self._settled.keys() - self._resized, default=0)
         known = {group_id for group_id in (*self._settled, *outstanding) if 0 <= group_id <= top}
@@ -172,15 +172,15 @@ class Accounts:
         return count
 
     def _check_order(self, prompts: dict[int, Prompt]) -> None:
-        survey, limit = self._survey, len(prompts) + _FAR
-        assert survey.identity is not None
-        seed, shuffle = (survey.identity["fixed"][key] for key in ("run.seed", "data.shuffle"))
+        reader, limit = self._reader, len(prompts) + _FAR
+        assert reader.identity is not None
+        seed, shuffle = (reader.identity["fixed"][key] for key in ("run.seed", "data.shuffle"))
         unmatched, expected = set(prompts), {}
         top = max((group_id for group_id in prompts if group_id < limit), default=-1)
         # A resume may change data.epochs, which decides where the order ends.
-        for epochs in self._epochs | ({survey.recipe.data.epochs} if survey.recipe else {None}):
+        for epochs in self._epochs | ({reader.recipe.data.epochs} if reader.recipe else {None}):
             for group_id, prompt in zip(
-                range(top + 1), PromptOrder(survey.sources, seed, epochs, shuffle), strict=False
+                range(top + 1), PromptOrder(reader.sources, seed, epochs, shuffle), strict=False
             ):
                 if prompts.get(group_id) == prompt:
                     unmatched.discard(group_id)
@@ -195,17 +195,17 @@ class Accounts:
                 self._prompts.fail(f"{self._place(group_id)} repeats {_named(prompt)}, which was group {earlier}")
 
     def _check_epochs(self) -> None:
-        """Where the run acted as if it had no prompts left, it had none."""
+        """Check that a short step, or an early end of the run, came only once the prompts had run out."""
         for step, epochs, fault in self._short:
             if unsettled := self._unsettled(epochs, step):
                 self._ledger.fail(f"{fault}, with {_named(unsettled)} still to come")
-        epochs_run = self._survey.exhausted_epochs
-        if epochs_run and (unsettled := self._unsettled(epochs_run, self._survey.steps)):
+        epochs_run = self._reader.exhausted_epochs
+        if epochs_run and (unsettled := self._unsettled(epochs_run, self._reader.steps)):
             self._prompts.fail(f"the run ended for want of prompts, but {_named(unsettled)} was skipped")
 
     def _unsettled(self, epochs: int, by_step: int) -> Prompt | None:
         settled = {each.prompt for each in self._settled.values() if (each.step or 0) <= by_step}
-        every = PromptOrder(self._survey.sources, epochs=epochs, shuffle=False)
+        every = PromptOrder(self._reader.sources, epochs=epochs, shuffle=False)
         return next((prompt for prompt in every if prompt not in settled), None)
 
     def _place(self, group_id: int) -> str:

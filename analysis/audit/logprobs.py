@@ -1,4 +1,4 @@
-"""Stored log-probabilities against those of a plain forward pass, under the version that sampled each token.
+"""Audit of stored log-probabilities against a plain forward pass, under the version that sampled each token.
 
 The pass shares no code with the engines or the learner: one sequence, no cache, fp32, on the CPU.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offbeat.analysis.audit.findings import Check, counted
-from offbeat.analysis.audit.survey import LogFile, Row, Survey
+from offbeat.analysis.audit.reader import LogFile, Row, RunReader
 from offbeat.experience.config import StoreError
 from offbeat.experience.log import read_table
 from offbeat.experience.records import FOREIGN, NOT_SAMPLED
@@ -40,21 +40,21 @@ class _Drawn:
     first_only: bool
 
 
-class Sample:
-    """A weighted draw without replacement, in one pass: the greatest keys log(u) / weight win."""
+class EpisodeSample:
+    """The episodes to recompute, drawn by weight in one pass: the greatest keys log(u) / weight win."""
 
-    def __init__(self, survey: Survey, size: int | None) -> None:
+    def __init__(self, reader: RunReader, size: int | None) -> None:
         self.drawn: list[_Drawn] = []  # a heap
         self.pruned = 0  # episodes with tokens of versions that the chain no longer has
         self.foreign = 0  # episodes that no version sampled
-        self._size, self._kept = size, survey.kept
-        self._random = random.Random(survey.identity["fixed"]["run.seed"] if survey.identity else 0)
+        self._size, self._kept = size, reader.kept
+        self._random = random.Random(reader.identity["fixed"]["run.seed"] if reader.identity else 0)
         # The last step under keep_cache. A process that committed no step shows only in the events.
-        changes = [each for each in survey.events_of("changed") if each.get("key") == "rollout.keep_cache"]
+        changes = [each for each in reader.events_of("changed") if each.get("key") == "rollout.keep_cache"]
         self._cached_until = max((each["step"] for each in changes if isinstance(each.get("step"), int)), default=-1)
 
     def offer(self, file: LogFile, episodes: list[list[Row]]) -> None:
-        if file.step is not None and file.in_force and file.in_force.keep_cache:
+        if file.step is not None and file.settings and file.settings.keep_cache:
             self._cached_until = max(self._cached_until, file.step)
         for rows in episodes:
             if rows[0]["policy"] == FOREIGN:
@@ -76,10 +76,10 @@ class Sample:
             (heapq.heappushpop if len(self.drawn) == self._size else heapq.heappush)(self.drawn, drawn)
 
 
-class Recomputation:
-    def __init__(self, survey: Survey, sample: Sample, check: Check) -> None:
-        self._survey, self._sample, self._check = survey, sample, check
-        self._rounded = _rounded(survey)
+class LogprobAudit:
+    def __init__(self, reader: RunReader, sample: EpisodeSample, check: Check) -> None:
+        self._reader, self._sample, self._check = reader, sample, check
+        self._rounded = _rounded(reader)
         self._spans: dict[int, dict[Path, list[tuple[int, str]]]] = {}  # still to do, by version and file
         for drawn in sorted(sample.drawn, key=lambda each: (each.path, each.spans[0][1])):
             for version, index in drawn.spans:
@@ -118,7 +118,7 @@ class Recomputation:
         mean = self._total / max(self._tokens, 1)
         if self._rounded and mean > _ROUNDED_MEAN:
             check.fail(f"the mean error over {self._tokens:,} tokens is {mean:.3f}, and the limit {_ROUNDED_MEAN}")
-        if self._survey.chain is None:
+        if self._reader.chain is None:
             check.skip("the chain cannot be read")
             return
         if self._spans:
@@ -145,11 +145,11 @@ class Recomputation:
             )
 
 
-def _rounded(survey: Survey) -> str | None:
+def _rounded(reader: RunReader) -> str | None:
     """Why an engine of this run may have computed in less than fp32."""
-    if (recipe := survey.recipe) is None:
+    if (recipe := reader.recipe) is None:
         return None
-    options, engines = recipe.rollout.engine_options, survey.events_of("engine")
+    options, engines = recipe.rollout.engine_options, reader.events_of("engine")
     if options.get("kv_cache_dtype", "auto") != "auto":
         return f"the engine's cache was {options['kv_cache_dtype']}"
     if (dtype := options.get("dtype", recipe.weight_sync.dtype)) == "float32":

@@ -27,7 +27,7 @@ _AS_FAST = 1.02  # the simulation's own noise is about this
 
 @dataclass(frozen=True)
 class Fitted:
-    """What was measured."""
+    """The costs that were fitted to a run, and how much data they rest on."""
 
     run: Path
     steps: int
@@ -77,7 +77,7 @@ def plan(run: str | os.PathLike[str], overrides: Sequence[str] = (), *, devices:
 
 
 def _by_staleness(simulate: Callable[[Layout], Prediction], layout: Layout) -> list[Prediction]:
-    """It ends once the layout's own is in it and more has stopped helping."""
+    """Predictions for rising `max_staleness`, up to the layout's own and on until more stops helping."""
     table: list[Prediction] = []
     for staleness in sorted({*_STALENESSES, layout.max_staleness}):
         table.append(simulate(replace(layout, max_staleness=staleness)))
@@ -99,7 +99,7 @@ def _sizes(recipe: Recipe, gpus: float) -> tuple[str, int, int]:
 def best_split(
     simulate: Callable[[Layout], Prediction], layout: Layout, devices: int, unit: str, worker: int, rank: int
 ) -> Budget:
-    """Step time falls and then rises with the learner's share, so a golden-section search finds the least."""
+    """Find the fastest split by golden section: step time falls and then rises with the learner's share."""
     if devices < worker + rank:
         raise OffbeatError(
             f"--devices is {devices}, and one rollout worker and one learner rank need {worker + rank} ({unit}). "

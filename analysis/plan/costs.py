@@ -26,7 +26,7 @@ _FEW_REPLIES = 10  # fewer say little
 
 @dataclass(frozen=True)
 class Costs:
-    """All in seconds."""
+    """The cost model's coefficients, all in seconds."""
 
     engine_pass: float = 0.0  # whatever its batch
     engine_row: float = 0.0  # for each sequence in a pass
@@ -94,17 +94,17 @@ def nonnegative_fit(terms: Floats, targets: Floats) -> list[float]:
 
 
 def _engine_fit(terms: Floats, seconds: Floats) -> list[float]:
-    """A busy engine's batch hardly varies, so only its few replies in small batches tell a pass's cost from a row's.
+    """Fit the engine's costs. Errors are relative to a reply's time, and each doubling of the batch has a like weight.
 
-    They would be drowned. So errors are relative to a reply's time, and each doubling of the batch has a like say.
+    A busy engine's batch hardly varies, and only its few replies in small batches tell a pass's cost from a row's.
     """
     terms = terms.copy()
     terms[:, 2] += terms[:, 1]  # a row costs what a prefilled token does, and then more
     passes = terms[:, 0]
     sizes = np.log2(np.maximum(terms[:, 1] / passes, 1)).astype(int)
-    say, expected = np.sqrt(passes / (np.bincount(sizes)[sizes] + _FEW_REPLIES)), passes
+    influence, expected = np.sqrt(passes / (np.bincount(sizes)[sizes] + _FEW_REPLIES)), passes
     for _ in range(3):
-        weights = say / np.maximum(expected, 1e-9)
+        weights = influence / np.maximum(expected, 1e-9)
         costs = np.array(nonnegative_fit(terms * weights[:, None], seconds * weights))
         expected = terms @ costs
     costs[1] += costs[2]
@@ -114,9 +114,9 @@ def _engine_fit(terms: Floats, seconds: Floats) -> list[float]:
 def _equations(requests: Sequence[Request], recipe: Recipe, complete: Interval) -> tuple[Floats, Floats]:
     """For each of one worker's replies: its passes, their rows, the tokens prefilled and the updates; its seconds."""
     requests = sorted(requests, key=lambda request: request.first)
-    # A reply counts from its first token. Before that it waited for a seat or for a pass to end, which cost nothing.
+    # A reply counts from its first token. Before that it waited in the queue or for a pass to end, which cost nothing.
     first, last = np.array([(each.first, each.last) for each in requests]).T - requests[0].first
-    passes, seconds = np.array([each.leg.tokens for each in requests]) - 1, last - first
+    passes, seconds = np.array([each.turn.tokens for each in requests]) - 1, last - first
 
     timed = passes > 0
     times = np.concatenate([first, last])
@@ -148,9 +148,9 @@ def _prefills(requests: Sequence[Request], keep_cache: bool) -> tuple[list[int],
         for version, count in each.versions.items():
             prompt = 0 if (each.group_id, version) in prompts else each.prompt
             if not done:
-                prefills.append(prompt + (each.leg.fresh if each.cached == version else each.leg.context))
+                prefills.append(prompt + (each.turn.fresh if each.cached == version else each.turn.context))
             elif not keep_cache:
-                recomputed[version] += prompt + each.leg.context + done
+                recomputed[version] += prompt + each.turn.context + done
             if not done or not keep_cache:
                 prompts.add((each.group_id, version))
             done += count

@@ -11,21 +11,21 @@ import math
 from dataclasses import dataclass
 
 from offbeat.analysis.plan.costs import Costs
-from offbeat.analysis.plan.workload import Script
+from offbeat.analysis.plan.workload import EpisodeTrace
 
 _ROUNDING = 1e-6  # passes
 
 
 @dataclass(eq=False, slots=True)
-class Play:
-    """An episode in flight."""
+class SimEpisode:
+    """The state of a trace that is being replayed."""
 
-    script: Script
+    trace: EpisodeTrace
     group_id: int
     member: int
     deadline: int
-    leg: int = 0
-    sampled: float = 0.0  # of this leg's tokens
+    turn: int = 0
+    sampled: float = 0.0  # of this turn's tokens
     mark: float = 0.0  # the engine's passes when `sampled` was last brought up to date
     versions: float = 0.0  # summed over its tokens
     oldest: int | None = None
@@ -36,15 +36,15 @@ class Play:
 
 
 class Engine:
-    """Call `advance` before anything else that happens at a new time."""
+    """A simulated engine. Call `advance` before anything else that happens at a new time."""
 
     def __init__(self, costs: Costs, concurrency: int, keep_cache: bool) -> None:
         self.version = 0
         self.busy = 0.0  # seconds
         self._costs, self._concurrency, self._keep_cache = costs, concurrency, keep_cache
         self._now = self._passes = self._held = 0.0
-        self._running: list[tuple[float, int, Play]] = []  # a heap, by the pass at which each ends
-        self._queue: list[tuple[int, int, Play]] = []  # a heap, by deadline
+        self._running: list[tuple[float, int, SimEpisode]] = []  # a heap, by the pass at which each ends
+        self._queue: list[tuple[int, int, SimEpisode]] = []  # a heap, by deadline
         self._prompts: set[int] = set()  # groups whose prompt is cached
         self._order = itertools.count()
 
@@ -63,63 +63,63 @@ class Engine:
             self.busy += elapsed
             self._passes += (elapsed - held) / self._pass_seconds
 
-    def submit(self, play: Play) -> None:
-        heapq.heappush(self._queue, (play.deadline, next(self._order), play))
-        self._seat()
+    def submit(self, episode: SimEpisode) -> None:
+        heapq.heappush(self._queue, (episode.deadline, next(self._order), episode))
+        self._start_queued()
 
-    def finish(self) -> list[Play]:
-        """At `next_end`: the episodes whose reply is whole."""
+    def finish(self) -> list[SimEpisode]:
+        """Remove and return the episodes whose reply ends at `next_end`."""
         self._passes, ended = max(self._passes, self._running[0][0]), []
         while self._running and self._running[0][0] <= self._passes + _ROUNDING:
-            play = heapq.heappop(self._running)[2]
-            self._credit(play)
-            play.leg, play.sampled = play.leg + 1, 0.0
-            ended.append(play)
-        self._seat()
+            episode = heapq.heappop(self._running)[2]
+            self._credit(episode)
+            episode.turn, episode.sampled = episode.turn + 1, 0.0
+            ended.append(episode)
+        self._start_queued()
         return ended
 
     def withdraw(self, group_id: int) -> None:
-        for _, _, play in self._running:
-            if play.group_id == group_id:
-                self._credit(play)
+        for _, _, episode in self._running:
+            if episode.group_id == group_id:
+                self._credit(episode)
         self._running = sorted(each for each in self._running if each[2].group_id != group_id)
         self._queue = sorted(each for each in self._queue if each[2].group_id != group_id)
         self._prompts.discard(group_id)
-        self._seat()
+        self._start_queued()
 
     def update(self, version: int) -> None:
-        for _, _, play in self._running:
-            self._credit(play)
+        for _, _, episode in self._running:
+            self._credit(episode)
         self.version = version
         self._held += self._costs.engine_update
         self._prompts.clear()
         if not self._keep_cache:
-            for _, _, play in self._running:
-                self._prefill(play)
+            for _, _, episode in self._running:
+                self._prefill(episode)
 
     @property
     def _pass_seconds(self) -> float:
         return max(self._costs.engine_pass + self._costs.engine_row * len(self._running), 1e-9)
 
-    def _seat(self) -> None:
+    def _start_queued(self) -> None:
         while self._queue and len(self._running) < self._concurrency:
-            _, order, play = heapq.heappop(self._queue)
-            self._prefill(play)
-            play.mark = self._passes
-            left = play.script.legs[play.leg].tokens - play.sampled
-            heapq.heappush(self._running, (self._passes + left, order, play))
+            _, order, episode = heapq.heappop(self._queue)
+            self._prefill(episode)
+            episode.mark = self._passes
+            left = episode.trace.turns[episode.turn].tokens - episode.sampled
+            heapq.heappush(self._running, (self._passes + left, order, episode))
 
-    def _prefill(self, play: Play) -> None:
-        leg = play.script.legs[play.leg]
-        tokens = leg.fresh if play.cached == self.version else leg.context + play.sampled
-        if play.group_id not in self._prompts:
-            self._prompts.add(play.group_id)
-            tokens += play.script.prompt
-        play.cached = self.version
+    def _prefill(self, episode: SimEpisode) -> None:
+        turn = episode.trace.turns[episode.turn]
+        tokens = turn.fresh if episode.cached == self.version else turn.context + episode.sampled
+        if episode.group_id not in self._prompts:
+            self._prompts.add(episode.group_id)
+            tokens += episode.trace.prompt
+        episode.cached = self.version
         self._held += tokens * self._costs.prefill_token
 
-    def _credit(self, play: Play) -> None:
-        if gained := self._passes - play.mark:
-            play.mark, play.sampled, play.newest = self._passes, play.sampled + gained, self.version
-            play.versions += gained * self.version
-            play.oldest = self.version if play.oldest is None else play.oldest
+    def _credit(self, episode: SimEpisode) -> None:
+        if gained := self._passes - episode.mark:
+            episode.mark, episode.sampled, episode.newest = self._passes, episode.sampled + gained, self.version
+            episode.versions += gained * self.version
+            episode.oldest = self.version if episode.oldest is None else episode.oldest

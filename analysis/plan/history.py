@@ -1,4 +1,4 @@
-"""What a run's files say about its latest start: each episode's script, each engine request and each step's phases."""
+"""Reads a run's history since its latest start: each episode's trace, each engine request and each step's phases."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from offbeat.analysis.plan.workload import Cast, Leg, Script
+from offbeat.analysis.plan.workload import EpisodeTrace, GroupTrace, TurnTrace
 from offbeat.errors import OffbeatError
 from offbeat.experience.log import Log
 from offbeat.experience.records import NOT_SAMPLED, Episode, Group, Outcome
@@ -35,14 +35,14 @@ class Request:
     first: float
     last: float
     prompt: int
-    leg: Leg
+    turn: TurnTrace
     cached: int | None  # the version under which this worker last sampled the episode
     versions: dict[int, int]  # the reply's tokens by version, in order
 
 
 @dataclass(frozen=True)
 class Step:
-    batches: list[list[Cast]]
+    batches: list[list[GroupTrace]]
     ready: float  # when the learner was free and had the groups that it starts on
     train: list[Interval]
     update: Interval
@@ -51,7 +51,7 @@ class Step:
 
 @dataclass
 class History:
-    groups: list[Cast] = field(default_factory=list)  # dropped ones too
+    groups: list[GroupTrace] = field(default_factory=list)  # dropped ones too
     requests: dict[str, list[Request]] = field(default_factory=lambda: defaultdict(list))  # by worker
     complete: Interval = (-math.inf, math.inf)  # outside it, engines also served groups that were not read
     steps: list[Step] = field(default_factory=list)  # without the first, which warms up
@@ -88,12 +88,12 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
         groups = [group for group in log.groups(number) if all("timing" in e.outcome.info for e in group.episodes)]
         if any(group.foreign for group in groups):
             raise OffbeatError(f"{folder.root} has foreign samplers, which a plan cannot model. Plan a run without.")
-        casts = {}
+        traces_of = {}
         for group in groups:
-            casts[group.group_id], whole = _add(history, group)
+            traces_of[group.group_id], whole = _add(history, group)
             if whole:
                 first = group.floor <= start
-                history.groups.insert(0 if first else len(history.groups), casts[group.group_id])
+                history.groups.insert(0 if first else len(history.groups), traces_of[group.group_id])
                 opening += first
         ends = [_ended(group) for group in groups if not group.dropped]
         if not ends or (update := _next(updates, max(*ends, published or 0))) is None:
@@ -101,11 +101,11 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
             continue
         before, published = published, (_next(publishes, update[0]) or (0, None))[1]
         batches = log.commit(number).batches
-        if before is None or published is None or not all(each in casts for batch in batches for each in batch):
+        if before is None or published is None or not all(each in traces_of for batch in batches for each in batch):
             continue
         ready = max(before, min(ends) if recipe.learner.stream else max(ends))
         own = train[bisect.bisect(train, (before,)) : bisect.bisect(train, update)]
-        trained = [[casts[each] for each in batch] for batch in batches]
+        trained = [[traces_of[each] for each in batch] for batch in batches]
         if own:
             history.steps.append(Step(trained, ready, own, update, published))
 
@@ -121,7 +121,7 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
             f"{folder.experience}: its episodes have no timings, as in runs of earlier releases. Train on with "
             f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
         )
-    if all(each.leg.tokens < 2 for own in history.requests.values() for each in own):
+    if all(each.turn.tokens < 2 for own in history.requests.values() for each in own):
         raise OffbeatError(
             f"{folder.root}: no reply has two tokens, so no pass can be timed. Plan from longer replies."
         )
@@ -138,7 +138,7 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
 
 
 def _timeline(path: Path) -> dict[tuple[str, str], list[Interval]]:
-    """By actor, over all its lives, and activity. A stretch that was written in pieces is one again."""
+    """The busy intervals by actor, over all its restarts, and by activity. Adjacent pieces are joined."""
     timeline: dict[tuple[str, str], list[Interval]] = defaultdict(list)
     for line in sorted(read_lines(path), key=lambda line: line["start"]):
         own = timeline[line["actor"].partition(".")[0], line["activity"]]
@@ -155,42 +155,42 @@ def _ended(group: Group) -> float:
     return max((timing := each.outcome.info["timing"])["start"] + timing["end"] for each in group.episodes)
 
 
-def _add(history: History, group: Group) -> tuple[Cast, bool]:
-    """Note the group's requests. Gives its scripts, and whether all their waits are known."""
+def _add(history: History, group: Group) -> tuple[GroupTrace, bool]:
+    """Note the group's requests. Gives its traces, and whether all their waits are known."""
     prompt = _shared(group)
-    cast, timed = [], []
+    traces, timed = [], []
     for episode in group.episodes:
         timing, replies = episode.outcome.info["timing"], list(_replies(episode, prompt))
         # After a move, only the last worker's requests are known, and its first may be part of a reply.
         unknown = max(len(replies) - len(timing["turns"]), 0)
-        legs, since, cached = [leg for leg, _ in replies[:unknown]], 0.0, None
+        turns, since, cached = [turn for turn, _ in replies[:unknown]], 0.0, None
         whole = not unknown
-        for (leg, versions), (asked, first, last, tokens) in zip(replies[unknown:], timing["turns"], strict=False):
-            legs.append(replace(leg, wait=asked - since))
+        for (turn, versions), (asked, first, last, tokens) in zip(replies[unknown:], timing["turns"], strict=False):
+            turns.append(replace(turn, wait=asked - since))
             times = (timing["start"] + each for each in (asked, first, last))
-            if tokens == leg.tokens:
-                request = Request(group.group_id, next(times), next(times), next(times), prompt, leg, cached, versions)
+            if tokens == turn.tokens:
+                request = Request(group.group_id, next(times), next(times), next(times), prompt, turn, cached, versions)
                 history.requests[timing["worker"]].append(request)
-            since, cached, whole = last, max(versions), whole and tokens == leg.tokens
+            since, cached, whole = last, max(versions), whole and tokens == turn.tokens
         rows = [each for each in episode.segments if (each.advantages if history.skips else each.loss_mask).any()]
         learned = sum(len(each.tokens) for each in rows) - prompt * bool(rows)
         outcome = episode.outcome
         reward = None if outcome.reward is None else outcome.reward - outcome.rewards.get("length_penalty", 0.0)
         bare = Outcome("stop", reward, outcome.rewards)
-        cast.append(Script(prompt, tuple(legs), timing["end"] - since, max(learned, 0), bare))
+        traces.append(EpisodeTrace(prompt, tuple(turns), timing["end"] - since, max(learned, 0), bare))
         timed.append(whole)
-    return cast, all(timed)
+    return traces, all(timed)
 
 
 def _shared(group: Group) -> int:
-    """The tokens that all members are given before their first reply."""
+    """The length of the prefix that all members are given before their first reply."""
     firsts = [episode.segments[0] for episode in group.episodes]
     length = min(int(np.argmax(np.append(each.versions, 0) != NOT_SAMPLED)) for each in firsts)
     same = np.all([each.tokens[:length] == firsts[0].tokens[:length] for each in firsts], axis=0)
     return int(np.argmin(np.append(same, False)))
 
 
-def _replies(episode: Episode, prompt: int) -> Iterator[tuple[Leg, dict[int, int]]]:
+def _replies(episode: Episode, prompt: int) -> Iterator[tuple[TurnTrace, dict[int, int]]]:
     """Each reply, as yet with no wait, and its tokens by version."""
     lengths = (turn.tokens for turn in episode.outcome.turns if turn.tokens)
     for segment in episode.segments:
@@ -199,6 +199,6 @@ def _replies(episode: Episode, prompt: int) -> Iterator[tuple[Leg, dict[int, int
             places, sampled = np.split(sampled, [next(lengths, len(sampled))])
             start = int(places[0])
             versions, counts = np.unique(segment.versions[places], return_counts=True)
-            leg = Leg(0.0, max(start - prompt, 0), max(start - seen, 0), len(places))
-            yield leg, dict(zip(versions.tolist(), counts.tolist(), strict=True))
+            turn = TurnTrace(0.0, max(start - prompt, 0), max(start - seen, 0), len(places))
+            yield turn, dict(zip(versions.tolist(), counts.tolist(), strict=True))
             seen = start + len(places)

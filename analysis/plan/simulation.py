@@ -1,6 +1,6 @@
 """The real store under a virtual clock, between a simulated learner and simulated workers.
 
-Admission, pacing, seats, the choice of worker and moves are the store's own decisions. Only seconds are modelled.
+Admission, pacing, slots, the choice of worker and moves are the store's own decisions. Only seconds are modelled.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from offbeat.analysis.plan.costs import Costs
-from offbeat.analysis.plan.engine import Engine, Play
+from offbeat.analysis.plan.engine import Engine, SimEpisode
 from offbeat.analysis.plan.history import WARM_UP
 from offbeat.analysis.plan.layout import Layout
-from offbeat.analysis.plan.workload import Cast, Workload, learner_tokens
+from offbeat.analysis.plan.workload import GroupTrace, Workload, learner_tokens
 from offbeat.errors import OffbeatError
 from offbeat.experience.config import GroupConfig
 from offbeat.experience.messages import Assignment, Progress, Report, Sampling, Span
@@ -45,7 +45,7 @@ class Prediction:
 
 @dataclass
 class _Totals:
-    """Over the counted steps."""
+    """Sums over the counted steps."""
 
     steps: float = 0
     seconds: float = 0
@@ -109,7 +109,7 @@ class _Worker:
 class _Simulation:
     def __init__(self, workload: Workload, costs: Costs, layout: Layout, seed: int) -> None:
         self.max_lag = 0
-        self._workload, self._costs, self._layout, self._chance = workload, costs, layout, random.Random(seed)
+        self._workload, self._costs, self._layout, self._rng = workload, costs, layout, random.Random(seed)
         config = GroupConfig(
             group_size=layout.group_size,
             groups_per_step=layout.groups_per_step,
@@ -123,10 +123,10 @@ class _Simulation:
         self._store = Store([PolicyQueue(config, layout.steps or 2**30)], prompts, Sampling(), pacing=layout.pacing)
         self._now, self._order, self._totals = 0.0, itertools.count(), _Totals()
         self._events: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
-        self._plays: dict[int, list[Play]] = {}
-        self._homes: dict[int, _Worker] = {}
-        self._step, self._seated = 0, 0
-        self._pending: list[Cast] = []  # seated, and not yet given to the learner
+        self._episodes: dict[int, list[SimEpisode]] = {}
+        self._worker_of: dict[int, _Worker] = {}
+        self._step, self._taken = 0, 0
+        self._pending: list[GroupTrace] = []  # taken, and not yet given to the learner
         self._taking, self._learning = True, False
         self._workers: dict[str, _Worker] = {}
         for name in (f"rollout-{index}" for index in range(layout.rollout_workers)):
@@ -157,14 +157,14 @@ class _Simulation:
 
     def _take(self) -> None:
         for group in self._store.take(self._step):
-            plays = self._plays[group.group_id]
-            self._pending.append([play.script for play in plays])
-            self._seated += 1
-            for play in plays:
-                self._totals.tokens += play.script.tokens
-                self._totals.lag += self._step * play.script.tokens - play.versions
-                self.max_lag = max(self.max_lag, 0 if play.oldest is None else self._step - play.oldest)
-        self._taking = self._seated < self._layout.groups_per_step
+            episodes = self._episodes[group.group_id]
+            self._pending.append([episode.trace for episode in episodes])
+            self._taken += 1
+            for episode in episodes:
+                self._totals.tokens += episode.trace.tokens
+                self._totals.lag += self._step * episode.trace.tokens - episode.versions
+                self.max_lag = max(self.max_lag, 0 if episode.oldest is None else self._step - episode.oldest)
+        self._taking = self._taken < self._layout.groups_per_step
         self._deliver()
         if self._pending and not self._learning and (self._layout.stream or not self._taking):
             self._learning = True
@@ -186,8 +186,8 @@ class _Simulation:
         self._store.committed(self._step, groups)
         self._store.changes()
         self._deliver()
-        casts = {group.group_id: [play.script for play in self._plays.pop(group.group_id, [])] for group in groups}
-        trained = [casts[group.group_id] for group in groups if not group.dropped]
+        episodes = {group.group_id: self._episodes.pop(group.group_id, []) for group in groups}
+        trained = [[each.trace for each in episodes[group.group_id]] for group in groups if not group.dropped]
         self._totals.dropped += len(groups) - len(trained)
         gradients = costs.update_token * learner_tokens(trained, layout.learner_workers, layout.share_prefixes)
         self._work(gradients + (costs.update + costs.publish) / layout.learner_workers, self._publish)
@@ -197,32 +197,32 @@ class _Simulation:
         self._after(seconds, then)
 
     def _publish(self) -> None:
-        self._step, self._seated, self._learning = self._step + 1, 0, False
+        self._step, self._taken, self._learning = self._step + 1, 0, False
         self._store.announce(self._step)
         for worker in self._workers.values():
-            self._obey(worker)
+            self._poll(worker)
         self._after(self._costs.handover / 2, self._take)
 
     # Rollout workers
 
     def _deliver(self) -> None:
         for name in sorted(self._store.pop_notified()):
-            self._obey(self._workers[name])
+            self._poll(self._workers[name])
 
-    def _obey(self, worker: _Worker) -> None:
-        orders = self._store.poll(worker.name)
-        worker.head = orders.heads[0]
+    def _poll(self, worker: _Worker) -> None:
+        response = self._store.poll(worker.name)
+        worker.head = response.heads[0]
         worker.engine.advance(self._now)
-        worker.held += orders.assignments
+        worker.held += response.assignments
         if self._layout.partial or worker.head == worker.engine.version:
             self._begin_held(worker)
-        for group_id in [*orders.cancelled, *orders.recalled]:
+        for group_id in [*response.cancelled, *response.recalled]:
             self._give_up(worker, group_id)
-        worker.returned += orders.recalled
-        if orders.cancelled or orders.recalled:
+        worker.returned += response.recalled
+        if response.cancelled or response.recalled:
             self._report_soon(worker)
         self._follow(worker)
-        self._rearm(worker)
+        self._schedule_reply_end(worker)
 
     def _begin_held(self, worker: _Worker) -> None:
         held, worker.held = worker.held, []
@@ -231,64 +231,64 @@ class _Simulation:
 
     def _begin(self, worker: _Worker, assignment: Assignment) -> None:
         group_id = assignment.group_id
-        self._homes[group_id], worker.groups[group_id] = worker, len(assignment.episodes)
-        if group_id not in self._plays:
-            cast = self._workload.draw(self._chance, self._layout.group_size)
-            self._plays[group_id] = [Play(each, group_id, k, assignment.deadline) for k, each in enumerate(cast)]
-            for play in self._plays[group_id]:
-                self._wait(worker, play)
+        self._worker_of[group_id], worker.groups[group_id] = worker, len(assignment.episodes)
+        if group_id not in self._episodes:
+            traces, deadline = self._workload.draw(self._rng, self._layout.group_size), assignment.deadline
+            self._episodes[group_id] = [SimEpisode(each, group_id, k, deadline) for k, each in enumerate(traces)]
+            for episode in self._episodes[group_id]:
+                self._wait(worker, episode)
             return
         self._totals.moves += 1
-        for play in [self._plays[group_id][each.member] for each in assignment.episodes]:
-            play.cached = None
-            if play.waiting:
+        for episode in [self._episodes[group_id][each.member] for each in assignment.episodes]:
+            episode.cached = None
+            if episode.waiting:
                 worker.waiting += 1
             else:
-                self._go_on(worker, play)
+                self._go_on(worker, episode)
 
     def _give_up(self, worker: _Worker, group_id: int) -> None:
         worker.held = [each for each in worker.held if each.group_id != group_id]
         if worker.groups.pop(group_id, None) is None:
             return
-        del self._homes[group_id]
+        del self._worker_of[group_id]
         worker.engine.withdraw(group_id)
-        for play in self._plays[group_id]:
-            worker.waiting -= play.waiting
-            if play.newest >= 0 and not play.done:  # its last token tells the store which workers may go on with it
-                token = Span.of(0, tokens=[0], logprobs=[0.0], versions=[play.newest])
-                worker.progress.append(Progress(group_id, play.member, [token]))
+        for episode in self._episodes[group_id]:
+            worker.waiting -= episode.waiting
+            if episode.newest >= 0 and not episode.done:  # its last token tells which workers may go on with it
+                token = Span.of(0, tokens=[0], logprobs=[0.0], versions=[episode.newest])
+                worker.progress.append(Progress(group_id, episode.member, [token]))
 
-    def _wait(self, worker: _Worker, play: Play) -> None:
-        legs = play.script.legs
-        if not (seconds := legs[play.leg].wait if play.leg < len(legs) else play.script.last_wait):
-            return self._go_on(worker, play)
-        play.waiting = True
+    def _wait(self, worker: _Worker, episode: SimEpisode) -> None:
+        turns = episode.trace.turns
+        if not (seconds := turns[episode.turn].wait if episode.turn < len(turns) else episode.trace.last_wait):
+            return self._go_on(worker, episode)
+        episode.waiting = True
         worker.waiting += 1
         self._totals.waits += seconds
-        self._after(seconds, self._answered, play)
+        self._after(seconds, self._answered, episode)
         if sum(worker.groups.values()) >= self._layout.concurrency:  # with fewer, the store knows that there is room
             self._report_soon(worker)
 
-    def _answered(self, play: Play) -> None:
-        play.waiting = False
-        if worker := self._homes.get(play.group_id):
+    def _answered(self, episode: SimEpisode) -> None:
+        episode.waiting = False
+        if worker := self._worker_of.get(episode.group_id):
             worker.waiting -= 1
             worker.engine.advance(self._now)
-            self._go_on(worker, play)
-            self._rearm(worker)
+            self._go_on(worker, episode)
+            self._schedule_reply_end(worker)
 
-    def _go_on(self, worker: _Worker, play: Play) -> None:
-        if play.leg < len(play.script.legs):
-            return worker.engine.submit(play)
-        play.done = True
-        worker.progress.append(Progress(play.group_id, play.member, outcome=play.script.outcome))
-        worker.groups[play.group_id] -= 1
-        if not worker.groups[play.group_id]:
-            del worker.groups[play.group_id], self._homes[play.group_id]
+    def _go_on(self, worker: _Worker, episode: SimEpisode) -> None:
+        if episode.turn < len(episode.trace.turns):
+            return worker.engine.submit(episode)
+        episode.done = True
+        worker.progress.append(Progress(episode.group_id, episode.member, outcome=episode.trace.outcome))
+        worker.groups[episode.group_id] -= 1
+        if not worker.groups[episode.group_id]:
+            del worker.groups[episode.group_id], self._worker_of[episode.group_id]
             self._follow(worker)
         self._report_soon(worker)
 
-    def _rearm(self, worker: _Worker) -> None:
+    def _schedule_reply_end(self, worker: _Worker) -> None:
         if (end := worker.engine.next_end) < worker.wake:
             worker.wake = end
             heapq.heappush(self._events, (end, next(self._order), self._replied, (worker,)))
@@ -298,9 +298,9 @@ class _Simulation:
             return
         worker.wake, due = math.inf, worker.engine.next_end <= self._now + 1e-9
         worker.engine.advance(self._now)
-        for play in worker.engine.finish() if due else ():
-            self._wait(worker, play)
-        self._rearm(worker)
+        for episode in worker.engine.finish() if due else ():
+            self._wait(worker, episode)
+        self._schedule_reply_end(worker)
 
     def _follow(self, worker: _Worker) -> None:
         draining = worker.groups and not self._layout.partial
@@ -313,7 +313,7 @@ class _Simulation:
         worker.engine.update(worker.head)
         worker.fetching = False
         self._begin_held(worker)
-        self._rearm(worker)
+        self._schedule_reply_end(worker)
         self._after(self._costs.engine_update, self._report_soon, worker)
 
     def _report_soon(self, worker: _Worker) -> None:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from offbeat.analysis.report.sampling import figure, is_number, names_in, shorten, spread, stream_lines
+from offbeat.analysis.report.sampling import figure, is_number, names_in, shorten, spread
+from offbeat.orchestrator.recorder import read_lines
 from offbeat.orchestrator.run_folder import RunFolder
 from offbeat.storage.paths import POLICY
 
@@ -47,7 +48,7 @@ _ROLE = "rewards/roles/"  # in an evaluation's scores
 
 
 def read_curves(folder: RunFolder, policy: str, bound: int) -> dict[str, Any]:
-    """`bound` is the recipe's `max_staleness` as it now stands."""
+    """A policy's panels and totals. `bound` is the recipe's `max_staleness` as it now stands."""
     notes: list[str] = []
     curves, totals = _training(folder, policy, bound, notes)
     curves |= (evaluations := _evaluations(folder, notes))
@@ -71,14 +72,14 @@ def read_curves(folder: RunFolder, policy: str, bound: int) -> dict[str, Any]:
 def _training(folder: RunFolder, policy: str, bound: int, notes: list[str]) -> tuple[dict[str, Points], dict[str, Any]]:
     changes = [
         (event["step"], event["old"])
-        for event in stream_lines(folder.events)
+        for event in read_lines(folder.events)
         if event.get("key") == "algorithm.max_staleness" and is_number(event.get("step"))
         if is_number(event.get("old")) and event.get("policy", POLICY) == policy
     ]
     width, last = 1, -1
     # metric -> point -> [steps, the sum of their numbers, the sum or the maximum of their values]
     cells: dict[str, dict[int, list[float]]] = defaultdict(dict)
-    for line in stream_lines(folder.metrics):
+    for line in read_lines(folder.metrics):
         if not is_number(step := line.get("step")) or not isinstance(step, int) or step <= last:
             continue
         last = step
@@ -109,7 +110,7 @@ def _training(folder: RunFolder, policy: str, bound: int, notes: list[str]) -> t
 
 
 def _has_room(name: str, known: dict[str, Any]) -> bool:
-    """A reward may make up new names without end. One more than a panel shows is enough to say so."""
+    """Whether to keep a new metric. A reward may make up names without end, so keep one more than a panel shows."""
     family = name.partition("/")[0] + "/"
     return name in _KEYS or (family in _KEYS and sum(each.startswith(family) for each in known) <= SERIES)
 
@@ -131,7 +132,7 @@ def _evaluations(folder: RunFolder, notes: list[str]) -> dict[str, Points]:
         if len(files) > POINTS:
             notes.append(f"{shorten(name)} shows {POINTS} of its {len(files):,} evaluations.")
         for file in itertools.islice(spread(files), POINTS):
-            for scores in stream_lines(folder.eval / name / file):
+            for scores in read_lines(folder.eval / name / file):
                 most = max((int(key[5:]) for key in scores if key.startswith("pass@")), default=1)
                 keys = {"reward": name} | ({f"pass@{most}": f"{name} pass@{most}"} if most > 1 else {})
                 keys |= {key: f"{name} {key.removeprefix(_ROLE)}" for key in scores if key.startswith(_ROLE)}

@@ -40,7 +40,7 @@ Layout = dict[int, dict[int, list[int]]]  # group -> member -> its rows, in segm
 
 
 def read_episodes(run: RunFolder, policies: Mapping[str, RunFolder], decoders: Mapping[str, Decoder]) -> dict[str, Any]:
-    """The policies share the bytes. A group names its policy if that has a name; an evaluation is of them all."""
+    """Sample the groups of the policies' logs and of the evaluations, within one budget of bytes."""
     logs = {own.experience: name for name, own in policies.items()}
     paths, files, steps = _choose_files(run, list(logs))
     groups: list[dict[str, Any]] = []
@@ -87,10 +87,7 @@ def read_episodes(run: RunFolder, policies: Mapping[str, RunFolder], decoders: M
 
 
 def _choose_files(run: RunFolder, logs: list[Path]) -> tuple[list[Path], int, int]:
-    """Taken in turn from each kind, so that wherever the bytes run out, no kind is missing.
-
-    Also how many files there are, and how many of them are steps.
-    """
+    """The files to show, taken in turn from each kind so that none is left out; how many there are; how many steps."""
     sets = [run.eval / name for name in names_in(run.eval)]
     kinds = [(log, prefix, most) for prefix, most in (("step-", STEPS), ("dropped-", EVALUATIONS)) for log in logs]
     kinds += [(path, "version-", EVALUATIONS) for path in sets[:SETS]]
@@ -123,7 +120,7 @@ def _choose_groups(file: pq.ParquetFile, allowance: int) -> tuple[Layout, int]:
 
 
 def _groups(file: pq.ParquetFile, layout: Layout, decoders: Mapping[str, Decoder]) -> Iterator[dict[str, Any]]:
-    """A file is read a few rows at a time, since one step of long episodes can hold gigabytes."""
+    """The chosen groups, read a few rows at a time, since one step of long episodes can hold gigabytes."""
     batches = file.iter_batches(8, columns=[*_FIELDS, "policy", *(_PER_TOKEN if decoders else [])], use_threads=False)
     rows = enumerate((batch, index) for batch in batches for index in range(len(batch)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 from collections import deque
@@ -13,29 +12,15 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def stream_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The JSON objects of a file that may be missing or growing. A torn line is passed over."""
-    if not path.exists():
-        return
-    with path.open(encoding="utf-8", errors="replace") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if isinstance(line, dict):
-                yield line
-
-
 def names_in(folder: Path, prefix: str = "", suffix: str = "") -> list[str]:
-    """In order of the number in them, which may have outgrown its padding."""
+    """A folder's matching names, in order of the number in them, which may have outgrown its padding."""
     names = os.listdir(folder) if folder.is_dir() else []
     matching = (name for name in names if name.startswith(prefix) and name.endswith(suffix) and name[0] != ".")
     return sorted(sorted(matching), key=len) if prefix else sorted(matching)
 
 
 def spread(items: Sequence[T]) -> Iterator[T]:
-    """The last, the first, then ever finer midpoints: wherever the reader stops, it has covered the whole range."""
+    """Reorder so that every prefix covers the range: the last, the first, then ever finer midpoints."""
     yield from items[-1:]
     yield from items[:-1][:1]
     gaps = deque([(0, len(items) - 1)])
@@ -52,7 +37,7 @@ def is_number(value: Any) -> bool:
 
 
 def figure(value: Any) -> float | None:
-    """Six digits, or None for what JSON cannot hold."""
+    """The number rounded to six digits, or None for what JSON cannot hold."""
     return float(f"{value:.6g}") if is_number(value) else None
 
 

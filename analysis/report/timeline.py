@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from typing import Any
 
-from offbeat.analysis.report.sampling import is_number, shorten, stream_lines
+from offbeat.analysis.report.sampling import is_number, shorten
+from offbeat.orchestrator.recorder import read_lines
 from offbeat.orchestrator.run_folder import RunFolder
 
 STRETCHES = 20_000
@@ -47,7 +48,7 @@ def read_timeline(folder: RunFolder) -> dict[str, Any]:
     roles: dict[str, list[str]] = {role: [] for role in _ROLES}
     exact: deque[tuple[str, str, float, float]] = deque()
     shares, crowded = _Shares(), False
-    for line in stream_lines(folder.timeline):
+    for line in read_lines(folder.timeline):
         actor, start, end = shorten(line.get("actor")), line.get("start", ""), line.get("end", "")
         if not (is_number(start) and is_number(end) and start <= end):
             continue
@@ -62,7 +63,7 @@ def read_timeline(folder: RunFolder) -> dict[str, Any]:
 
     events: deque[dict[str, Any]] = deque(maxlen=EVENTS)
     count, restarts, finished = 0, 0, False
-    for event in stream_lines(folder.events):
+    for event in read_lines(folder.events):
         kind = event.get("event")
         finished = kind == "finished" or (finished and kind not in ("connected", "resumed"))
         if kind in _NOTABLE and is_number(event.get("time")):

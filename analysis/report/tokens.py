@@ -22,7 +22,7 @@ _PATIENCE = 64  # tokens in a row that end inside a character; beyond that they 
 
 
 def find_decoders(run: RunFolder, shown: Mapping[str, RunFolder], model: str | None) -> dict[str, Decoder]:
-    """By the log's `policy` column, where one is found. An evaluation has rows of all policies, frozen ones too."""
+    """The tokenizers that can be found, by policy name. Frozen policies too, since evaluations have their rows."""
     decoders = {name: _load(resolve(own.source_model(model))) for name, own in shown.items() if model}
     identity = run.read_identity() or {}
     for policy in cast(run.read_recipe()):
@@ -64,7 +64,7 @@ def _find(exported: Path, source: str, known: dict[str, Any]) -> Decoder | None:
 
 
 def _source(name: str, known: dict[str, Any]) -> Path | None:
-    """A folder is checked against the run's fingerprint. The hub's cache is asked for the run's own revision."""
+    """The source model's folder: a local one with the run's fingerprint, or its revision in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     if (path := Path(name)).is_absolute():

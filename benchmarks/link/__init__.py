@@ -87,9 +87,9 @@ def _measure(folder: Path, syncs: int) -> Sample:
 
 def _syncs(folder: Path, side: str) -> list[Sample]:
     """The learner's times are from the run's timeline, and the worker's from the tap. They share a clock."""
-    stretches, calls = read_lines(folder / side / "timeline.jsonl"), read_lines(folder / "calls.jsonl")
+    stretches, calls = list(read_lines(folder / side / "timeline.jsonl")), list(read_lines(folder / "calls.jsonl"))
     syncs = []
-    for turn in read_lines(folder / f"{side}.turns")[1:]:
+    for turn in list(read_lines(folder / f"{side}.turns"))[1:]:
         own = [each for each in (*stretches, *calls) if turn["start"] <= each["end"] <= turn["end"] + _ROUNDING]
         stepped, published = (max(s["end"] for s in own if s["activity"] == name) for name in ("update", "publish"))
         (decode,), (pause,) = ([call for call in own if call["activity"] == name] for name in ("decode", "pause"))

@@ -15,12 +15,12 @@ import yaml
 import offbeat
 from offbeat.analysis.plan import best_split, plan
 from offbeat.analysis.plan.costs import Costs, fit
-from offbeat.analysis.plan.engine import Engine, Play
+from offbeat.analysis.plan.engine import Engine, SimEpisode
 from offbeat.analysis.plan.history import History, Request, Step, read_history
 from offbeat.analysis.plan.layout import Layout
 from offbeat.analysis.plan.simulation import predict
 from offbeat.analysis.plan.text import as_text
-from offbeat.analysis.plan.workload import Leg, Script, Workload
+from offbeat.analysis.plan.workload import EpisodeTrace, TurnTrace, Workload
 from offbeat.errors import OffbeatError
 from offbeat.experience.records import Outcome
 from offbeat.orchestrator.recipe import load_recipe
@@ -32,12 +32,12 @@ SMALL = Layout(groups_per_step=2, group_size=4, pacing=False, steps=None)
 COSTS = Costs(engine_pass=0.01, engine_row=0.001, prefill_token=0.002, learner_token=0.004, update=0.1, publish=0.04)
 
 
-def script(tokens=10, wait=0.0, reward=0.0, prompt=5):
-    return Script(prompt, (Leg(0.0, 0, 0, tokens),), wait, tokens, Outcome("stop", reward))
+def trace(tokens=10, wait=0.0, reward=0.0, prompt=5):
+    return EpisodeTrace(prompt, (TurnTrace(0.0, 0, 0, tokens),), wait, tokens, Outcome("stop", reward))
 
 
 def alike(**settings):
-    return Workload([[script(reward=member, **settings) for member in range(4)]])
+    return Workload([[trace(reward=member, **settings) for member in range(4)]])
 
 
 def simulated(workload=None, costs=COSTS, **layout):
@@ -85,7 +85,7 @@ def test_slow_engines_set_the_pace_together(workers):
 
 
 def test_slow_tools_are_hidden_by_staleness():
-    # Three steps' groups wait at once, and each returns its seats after the wait and its own step.
+    # Three steps' groups wait at once, and each returns its slots after the wait and its own step.
     result = simulated(alike(wait=3.0), Costs(update=0.3), max_staleness=2, steps=35)
     assert result.step_seconds == pytest.approx((3.0 + 0.3) / 3)
 
@@ -93,19 +93,19 @@ def test_slow_tools_are_hidden_by_staleness():
 @pytest.mark.parametrize("keep_cache", [False, True])
 def test_an_update_costs_the_running_contexts_unless_the_cache_is_kept(keep_cache):
     engine = Engine(Costs(engine_pass=1.0, prefill_token=0.1, engine_update=0.25), 8, keep_cache)
-    plays = [Play(script(), 0, member, 0) for member in range(2)]
-    for play in plays:
-        engine.submit(play)
+    episodes = [SimEpisode(trace(), 0, member, 0) for member in range(2)]
+    for episode in episodes:
+        engine.submit(episode)
     engine.advance(0.5 + 4)  # the prompt once, and four passes
     engine.update(1)
     assert engine.next_end == pytest.approx(10.5 + 0.25 + (0 if keep_cache else 0.1 * (5 + 2 * 4)))
     engine.advance(engine.next_end)
-    assert engine.finish() == plays
-    assert [(play.oldest, play.versions) for play in plays] == [(0, pytest.approx(6))] * 2
+    assert engine.finish() == episodes
+    assert [(episode.oldest, episode.versions) for episode in episodes] == [(0, pytest.approx(6))] * 2
 
 
 def test_filtered_groups_cost_sampling_and_train_nothing():
-    workload = Workload([[script(reward=member * varied) for member in range(4)] for varied in (0, 1)])
+    workload = Workload([[trace(reward=member * varied) for member in range(4)] for varied in (0, 1)])
     result = predict(workload, Costs(engine_pass=0.1), replace(SMALL, concurrency=4, filter_equal=True), episodes=2000)
     assert result.dropped == pytest.approx(0.5, abs=0.05)
     assert result.step_seconds == pytest.approx(2 / (1 - result.dropped), rel=0.02)
@@ -123,11 +123,11 @@ def test_uneven_work_on_several_workers_keeps_the_bound(layout):
 
 
 def test_a_group_cut_to_equal_rewards_is_skipped_and_a_larger_one_keeps_its_prompt():
-    workload, chance = Workload([[script(reward=0), script(reward=1)], [script(30, prompt=9)] * 2]), random.Random(0)
+    workload, chance = Workload([[trace(reward=0), trace(reward=1)], [trace(30, prompt=9)] * 2]), random.Random(0)
     cut = [workload.draw(chance, 1)[0] for _ in range(20)]
     assert {each.learned for each in cut if each.prompt == 5} == {0}
     grown = [workload.draw(chance, 6) for _ in range(20)]
-    assert {(len(cast), len({each.prompt for each in cast})) for cast in grown} == {(6, 1)}
+    assert {(len(group), len({each.prompt for each in group})) for group in grown} == {(6, 1)}
 
 
 @pytest.mark.parametrize(("devices", "worker"), [(4, 1), (8, 1), (16, 2), (40, 1)])
@@ -154,14 +154,14 @@ def stepped(arrivals, slowness=lambda number: 1.0):
             each.setdefault("first", now)
             each["left"] -= 1
             if not each["left"]:
-                leg, versions = Leg(0.0, 0, 0, each["tokens"]), {0: each["tokens"]}
+                turn, versions = TurnTrace(0.0, 0, 0, each["tokens"]), {0: each["tokens"]}
                 group = len(history.requests["w"])
-                request = Request(group, each["asked"], each["first"], now, each["prompt"], leg, None, versions)
+                request = Request(group, each["asked"], each["first"], now, each["prompt"], turn, None, versions)
                 history.requests["w"].append(request)
         running = [each for each in running if each["left"]]
     history.complete = 0.0, min((each["asked"] for each in running), default=now)
     for step in range(10):
-        batches = [[[script(chance.randint(10, 90))]] for _ in range(step % 3 + 1)]
+        batches = [[[trace(chance.randint(10, 90))]] for _ in range(step % 3 + 1)]
         start, seconds = 10.0 * step, sum(0.05 + 0.002 * (5 + batch[0][0].learned) for batch in batches)
         end = start + 0.01 + seconds
         history.steps.append(Step(batches, start, [(start + 0.01, end)], (end + 0.02, end + 0.32), end + 0.42))
@@ -211,12 +211,12 @@ def run(tmp_path_factory, model_folder):
 
 def test_a_real_run_gives_its_lengths_and_its_waits(run):
     folder = RunFolder.open(run)
-    scripts = [each for group in read_history(folder, folder.read_recipe()).groups for each in group]
-    read = [(each.prompt + each.legs[-1].context + each.legs[-1].tokens, each.tokens) for each in scripts]
+    traces = [each for group in read_history(folder, folder.read_recipe()).groups for each in group]
+    read = [(each.prompt + each.turns[-1].context + each.turns[-1].tokens, each.tokens) for each in traces]
     later = [row for row in episodes(run) if row["floor"]]
     assert sorted(read) == sorted((len(row["tokens"]), sum(row["loss_mask"])) for row in later)
-    assert all(len(each.legs) == 2 and each.legs[1].wait >= 0.1 for each in scripts)
-    assert {each.legs[1].fresh for each in scripts} <= {8, 9}  # "go on" in its template, and any missing <eos>
+    assert all(len(each.turns) == 2 and each.turns[1].wait >= 0.1 for each in traces)
+    assert {each.turns[1].fresh for each in traces} <= {8, 9}  # "go on" in its template, and any missing <eos>
 
 
 def test_the_fit_leaves_out_replies_whose_neighbours_are_not_in_the_log(run, tmp_path):

@@ -17,10 +17,10 @@ def order(prompts=100, epochs=None, shuffle=False):
 def open_store(steps=100, prompts=100, epochs=None, workers=("w",), capacity=1000, resume=None, **config):
     config = {"group_size": 2, **config}
     resume = dict(resume or {})
-    lane = PolicyQueue(
+    queue = PolicyQueue(
         GroupConfig(**config), steps, **{key: resume.pop(key) for key in {"step", "head", "settled"} & {*resume}}
     )
-    store = Store([lane], order(prompts, epochs), Sampling(), **resume)
+    store = Store([queue], order(prompts, epochs), Sampling(), **resume)
     for name in workers:
         store.join(name, capacity)
         store.report(name, Report(store.heads))

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from offbeat.analysis.audit.episodes import _row_fault
-from offbeat.analysis.audit.survey import _rows
+from offbeat.analysis.audit.reader import _rows
 from offbeat.envs.protocol import Row
 from offbeat.experience.columns import COLUMNS, Column
 from offbeat.experience.journal import Journal
@@ -162,7 +162,8 @@ def test_files_with_and_without_the_column_read_back_and_make_one_table(tmp_path
         assert log.groups(0)[0].episodes[0].segments[0].extras == {}
         np.testing.assert_equal([each.segments[0].extras.get("experts") for each in log.groups(1)[0].episodes], values)
         assert pq.read_table(log.folder)["group_id"].to_pylist() == [0, 1, 1, 1]
-    assert pq.read_table(new.folder)["experts"].to_pylist() == [None, values[0].tolist(), None, values[2].tolist()]
+    for table in pq.read_table(new.folder), pq.read_table(old.folder, schema=pq.read_schema(old.path(1))):
+        assert table["experts"].to_pylist() == [None, values[0].tolist(), None, values[2].tolist()]
     (progress,), _ = Journal(tmp_path / "journal").read()
     assert repr(progress.spans) == repr([span(-1, 0)])
 

@@ -5,14 +5,14 @@ from offbeat.experience.ledger import Ledger
 
 
 def schedulable(deadlines, step, free, per_step):
-    """The slow, obvious test: fill the seats in order of deadline, and see whether anyone is late."""
-    seats = [step] * free + [later for later in range(step + 1, step + 40) for _ in range(per_step)]
-    return all(seat <= deadline for seat, deadline in zip(seats, sorted(deadlines), strict=False))
+    """The slow, obvious test: fill the slots in order of deadline, and see whether anyone is late."""
+    slots = [step] * free + [later for later in range(step + 1, step + 40) for _ in range(per_step)]
+    return all(slot <= deadline for slot, deadline in zip(slots, sorted(deadlines), strict=False))
 
 
 @settings(max_examples=300)
 @given(st.integers(1, 4), st.integers(0, 4), st.integers(1, 8), st.randoms(use_true_random=True))
-def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(per_step, bound, steps, random):
+def test_any_order_of_events_keeps_the_bound_loses_no_slot_and_never_deadlocks(per_step, bound, steps, random):
     ledger = Ledger(per_step, bound, steps)
     floors, unfinished, finished, trained, dropped = {}, set(), set(), {}, 0
 
@@ -26,7 +26,7 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
         assert (ledger.room(floor) > 0) == fits, "it admits all that is safe, and nothing else"
         assert unfinished or ledger.can_place or ledger.room(ledger.step), "deadlock"
 
-        action = random.choice(["admit", "admit", "finish", "finish", "seat", "seat", "drop"])
+        action = random.choice(["admit", "admit", "finish", "finish", "place", "place", "drop"])
         if action == "admit" and fits:
             floors[group := len(floors)] = floor
             assert ledger.admit(group, floor) == due(group)
@@ -39,7 +39,7 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
             else:
                 ledger.drop(group, "filtered")
                 dropped += 1
-        elif action == "seat":
+        elif action == "place":
             step, free = ledger.step, ledger.free_slots
             safe = [
                 group
@@ -47,7 +47,7 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
                 if schedulable([due(other) for other in (unfinished | finished) - {group}], step, free - 1, per_step)
             ]
             group = ledger.place()
-            assert (group in safe) if safe else (group is None), "it holds a seat only when it must"
+            assert (group in safe) if safe else (group is None), "it holds a slot only when it must"
             if group is not None:
                 finished.remove(group)
                 trained[group] = step
@@ -58,7 +58,7 @@ def test_any_order_of_events_keeps_the_bound_loses_no_seat_and_never_deadlocks(p
     assert ledger.outstanding == 0
 
 
-def test_a_step_holds_its_last_seat_for_the_group_that_is_due():
+def test_a_step_holds_its_last_slot_for_the_group_that_is_due():
     ledger = Ledger(groups_per_step=1, max_staleness=1, steps=10)
     ledger.admit(0, floor=0)
     ledger.admit(1, floor=0)

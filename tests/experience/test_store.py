@@ -10,7 +10,7 @@ from offbeat.experience.records import DropReason
 from tests.experience.driving import close_step, finish, open_store, span
 
 
-def test_every_way_in_which_a_group_ends_returns_its_seat():
+def test_every_way_in_which_a_group_ends_returns_its_slot():
     workers = ("a", "b", "c")
     store = open_store(steps=20, workers=workers, groups_per_step=3, max_staleness=0, filter_equal=True)
     reasons = Counter()
@@ -40,9 +40,11 @@ def test_slow_prompts_are_trained_unless_dropping_was_asked_for(on_deadline, slo
     store = open_store(prompts=40, epochs=1, groups_per_step=2, max_staleness=1, on_deadline=on_deadline)
     clock, running, settled, step, cancelled = 0, {}, [], 0, []
     while not store.exhausted():
-        orders = store.poll("w")
-        cancelled += orders.cancelled
-        running |= {each.group_id: (each, clock + (15 if each.group_id % 5 == 4 else 1)) for each in orders.assignments}
+        response = store.poll("w")
+        cancelled += response.cancelled
+        running |= {
+            each.group_id: (each, clock + (15 if each.group_id % 5 == 4 else 1)) for each in response.assignments
+        }
         clock += 1
         for each, end in list(running.values()):
             if end == clock:
@@ -167,7 +169,7 @@ def test_a_group_that_reached_the_log_first_stays_out_of_the_journal():
     assert first.group_id not in journalled and second.group_id in journalled
 
 
-def test_a_resume_with_fewer_seats_drops_what_cannot_be_trained_and_says_so():
+def test_a_resume_with_fewer_slots_drops_what_cannot_be_trained_and_says_so():
     before = open_store(groups_per_step=2, max_staleness=2)
     store = open_store(groups_per_step=2, max_staleness=0, resume={"journal": before.changes(snapshot=True)})
     for each in store.poll("w").assignments:
@@ -199,9 +201,9 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
                 store.join(name, 4)
                 store.report(name, Report((random.randint(0, head),)))
         elif action == "work":
-            orders, version = store.poll(name), store.balancer.workers[name].versions[0]
-            own = running[name] = {key: each for key, each in running[name].items() if key not in orders.cancelled}
-            own |= {each.group_id: each for each in orders.assignments}
+            response, version = store.poll(name), store.balancer.workers[name].versions[0]
+            own = running[name] = {key: each for key, each in running[name].items() if key not in response.cancelled}
+            own |= {each.group_id: each for each in response.assignments}
             if own and (each := own[random.choice(sorted(own))]) and random.random() < 0.5:
                 finish(store, own.pop(each.group_id), name, random.choice([(0.0, 1.0)] * 5 + [(None,)]))
             elif own:

@@ -14,7 +14,7 @@ from offbeat.experience.journal import Admitted, Journal
 from offbeat.experience.log import Log
 from offbeat.experience.messages import Assignment, Progress, Sampling
 from offbeat.experience.records import Prompt
-from offbeat.rollout.episode import Question
+from offbeat.rollout.episode import GroupPrompt
 
 DRAW = np.dtype(
     [("time", "<f8"), ("seed", "<i8"), ("pid", "<i4"), ("offset", "<i4"), ("token", "<i4"), ("version", "<i4")]
@@ -79,7 +79,7 @@ class Draws:
             self.logged[episode] += [
                 pair for pair in zip(each["tokens"], each["versions"], strict=True) if pair[1] >= 0
             ]
-            question = Question(Assignment(episode[0], prompt, Sampling(), 0, [], row))
+            question = GroupPrompt(Assignment(episode[0], prompt, Sampling(), 0, [], row))
             requests |= {question.seed(seed, episode[1], start): (*episode, start) for start in range(longest)}
         drawn = np.fromfile(path, DRAW)
         self.all = drawn[np.isin(drawn["seed"], list(requests))] if evaluates else drawn

@@ -15,7 +15,7 @@ from offbeat.models.chat import Chat
 from offbeat.models.config import ModelConfig
 from offbeat.rollout.config import RolloutConfig
 from offbeat.rollout.engine import Chunk
-from offbeat.rollout.worker import RolloutWorker, Served
+from offbeat.rollout.worker import RolloutWorker, ServedPolicy
 from tests.tiny import TEMPLATE, tiny_tokenizer
 
 # Keeps only what follows the thinking of each past reply.
@@ -126,11 +126,11 @@ class MemoryStore:
 
     async def poll(self):
         await asyncio.sleep(0.001)
-        orders = PollResponse((self.head,), cancelled=self.cancelled, recalled=self.recalled)
+        response = PollResponse((self.head,), cancelled=self.cancelled, recalled=self.recalled)
         self.cancelled, self.recalled = [], []
         if self.reports:
-            orders.assignments, self.queued = self.queued, []
-        return orders
+            response.assignments, self.queued = self.queued, []
+        return response
 
     async def report(self, report):
         assert not self.in_flight
@@ -197,7 +197,7 @@ def game_config(**settings):
 
 def make_worker(engine, store, environments=None, chat=None, env=None, seed=0, activity=nullcontext, **config):
     return RolloutWorker(
-        engine if isinstance(engine, list) else [Served(engine, chat or tiny_chat(), store)],
+        engine if isinstance(engine, list) else [ServedPolicy(engine, chat or tiny_chat(), store)],
         RolloutConfig(**config),
         env or EnvConfig(),
         seed,

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from offbeat.envs.protocol import Cue, Feedback
 from offbeat.experience.records import Turn
-from offbeat.rollout.worker import Served
+from offbeat.rollout.worker import ServedPolicy
 from tests.rollout.scenes import (
     Game,
     MemoryStore,
@@ -43,7 +43,7 @@ class Debate(Game):
 
 def debaters():
     replies = {"pro": "yes<eos>", "con": "never<eos>"}
-    return [Served(ScriptedEngine(ids(reply)), tiny_chat(), None, [role]) for role, reply in replies.items()]
+    return [ServedPolicy(ScriptedEngine(ids(reply)), tiny_chat(), None, [role]) for role, reply in replies.items()]
 
 
 def test_each_role_has_its_own_conversation_engine_limits_and_reward():

@@ -1,4 +1,4 @@
-"""One view of a run folder that may be growing, and the reading of its log.
+"""Reads a run folder for the audit, as one consistent view even while the run is writing to it.
 
 A run writes a step, then its version, then a checkpoint, then `model/`. Listing them in the opposite order means that
 whatever is seen has its causes seen too. The journal forgets what the log has gained, so it is read before the log.
@@ -44,8 +44,8 @@ Row = dict[str, Any]  # the columns of a row of the log, and its `index` in the 
 
 
 @dataclass(frozen=True)
-class InForce:
-    """What the audit needs of a step's commit."""
+class CommitSettings:
+    """The batches and settings that a step's commit records, as far as the audit needs them."""
 
     batches: list[int]  # group ids, in order
     groups: GroupConfig
@@ -58,7 +58,7 @@ class InForce:
 class LogFile:
     path: Path
     step: int | None  # None for groups dropped after a run's last step
-    in_force: InForce | None
+    settings: CommitSettings | None
     groups: dict[int, dict[int, list[Row]]] = field(default_factory=dict)  # by group id and member
 
     @property
@@ -66,13 +66,13 @@ class LogFile:
         return f"{self.path.parent.name}/{self.path.name}"
 
 
-class Survey:
+class RunReader:
     def __init__(self, folder: RunFolder, files: Check, weights: Check) -> None:
         self.folder, self._files = folder, files
         self.identity: dict[str, Any] | None = None
         self.sources: list[Source] = []
         self.forked_at: int | None = None
-        self.policy, self.lane, self.roles = POLICY, 0, 0  # no named role, where the recipe has no `policies`
+        self.policy, self.policy_index, self.roles = POLICY, 0, 0  # no named role, where the recipe has no `policies`
         self.recipe: Recipe | None = None
         self.no_model = "run.json or recipe.yaml cannot be read"  # why `source_model` gave none
         self._read_identity()
@@ -153,7 +153,7 @@ class Survey:
     def _read(self, path: Path, step: int | None) -> Iterator[LogFile]:
         try:
             table = read_table(path)
-            file = LogFile(path, step, None if step is None else _in_force(table, step))
+            file = LogFile(path, step, None if step is None else _commit_settings(table, step))
             for row in _rows(table):
                 file.groups.setdefault(row["group_id"], {}).setdefault(row["member"], []).append(row)
         except StoreError as error:
@@ -180,7 +180,7 @@ class Survey:
             ]
             self.forked_at = int(identity["forked_from"]["version"]) if identity["forked_from"] else None
             if own := identity.get("policy"):
-                self.policy, self.lane, self.roles = str(own["name"]), int(own["lane"]), len(own["roles"])
+                self.policy, self.policy_index, self.roles = str(own["name"]), int(own["lane"]), len(own["roles"])
             fixed, model = identity["fixed"], identity["model"]
             if not (
                 all(len(source.prompt_ids) and source.weight > 0 for source in self.sources)
@@ -221,15 +221,15 @@ class Survey:
                 events, damage = [], f"{self.folder.journal} cannot be read ({error})"
             if damage is None:
                 break
-        admitted = (event for event in events if isinstance(event, Admitted))
-        return [each for each in admitted if each.floors[self.lane : self.lane + 1] not in ((), (None,))], damage
+        index, admitted = self.policy_index, (event for event in events if isinstance(event, Admitted))
+        return [each for each in admitted if each.floors[index : index + 1] not in ((), (None,))], damage
 
     def _read_events(self) -> None:
-        """Events are not durable, so they only ever excuse something, or choose a tolerance."""
+        """Read events.jsonl. It is not durable, so an event may only excuse something or choose a tolerance."""
         starts = len(list(self.folder.leases.glob("[0-9]*")))
         self.events: list[dict[str, Any]] = []
         with contextlib.suppress(OSError):
-            self.events = read_lines(self.folder.events)
+            self.events = list(read_lines(self.folder.events))
         self.resumes = [each["step"] for each in self.events_of("resumed") if isinstance(each.get("step"), int)]
         # The step at which the newest process took over; -1 if there was only one.
         self.last_start = max([-1, *self.resumes, *([] if self.forked_at is None else [self.forked_at])])
@@ -244,7 +244,7 @@ class Survey:
         ]
 
 
-def _in_force(table: pa.Table, step: int) -> InForce:
+def _commit_settings(table: pa.Table, step: int) -> CommitSettings:
     commit = json.loads((table.schema.metadata or {})[b"offbeat.commit"])
     if commit["step"] != step:
         raise ValueError(f"it holds the commit of step {commit['step']}")
@@ -256,7 +256,7 @@ def _in_force(table: pa.Table, step: int) -> InForce:
         groups_per_step=int(algorithm["groups_per_step"]),
         max_staleness=int(algorithm["max_staleness"]),
     )
-    return InForce(
+    return CommitSettings(
         [int(group_id) for batch in commit["batches"] for group_id in batch],
         groups,
         int(commit["settings"]["settings"]["steps"]),

@@ -17,8 +17,8 @@ from offbeat.experience.store import Store
 from tests.experience.driving import order, span
 
 
-def open_lanes(lanes, prompts=None, journal=()):
-    store = Store(lanes, prompts or order(10_000), Sampling(), journal=journal)
+def open_queues(queues, prompts=None, journal=()):
+    store = Store(queues, prompts or order(10_000), Sampling(), journal=journal)
     store.join("w", 1000)
     store.report("w", Report(store.heads))
     store.admitting = True
@@ -26,7 +26,7 @@ def open_lanes(lanes, prompts=None, journal=()):
     return store
 
 
-def lane(*roles, steps=100, resume=None, **config):
+def queue(*roles, steps=100, resume=None, **config):
     return PolicyQueue(GroupConfig(**{"group_size": 2, **config}), steps, name=roles[0], roles=roles, **(resume or {}))
 
 
@@ -43,7 +43,7 @@ def play(store, assignment, rewards):
 
 
 def test_each_role_is_its_own_baseline_and_each_policy_gets_only_its_roles():
-    store = open_lanes([lane("white", "black", advantage="centred"), lane("judge", advantage="centred")])
+    store = open_queues([queue("white", "black", advantage="centred"), queue("judge", advantage="centred")])
     rewards = {"white": (1.0, 3.0), "frozen": (0.0, 9.0), "black": (50.0, 10.0), "judge": (0.0, 1.0)}
     play(store, store.poll("w").assignments[0], rewards)
     seen = [
@@ -60,8 +60,8 @@ def test_each_role_is_its_own_baseline_and_each_policy_gets_only_its_roles():
     ]
 
 
-def test_admission_needs_a_seat_with_every_policy_and_an_unused_one_returns():
-    store = open_lanes([lane("often", max_staleness=3), lane("seldom", groups_per_step=2, max_staleness=0)])
+def test_admission_needs_a_slot_with_every_policy_and_an_unused_one_returns():
+    store = open_queues([queue("often", max_staleness=3), queue("seldom", groups_per_step=2, max_staleness=0)])
     first, _ = store.poll("w").assignments
     play(store, first, {"often": (0.0, 1.0)})
     assert len(store.poll("w").assignments) == 1
@@ -69,7 +69,7 @@ def test_admission_needs_a_seat_with_every_policy_and_an_unused_one_returns():
 
 
 def test_a_policy_that_is_never_asked_keeps_no_tokens_and_ends_the_run():
-    store = open_lanes([lane("often", steps=10, groups_per_step=1), lane("never")])
+    store = open_queues([queue("often", steps=10, groups_per_step=1), queue("never")])
     while not store.failure:
         for each in store.poll("w").assignments:
             play(store, each, {"often": (0.0, 1.0)})
@@ -88,7 +88,7 @@ def fail(store, assignment, members):
 
 
 def test_an_episode_that_fails_before_anyone_speaks_is_counted():
-    store = open_lanes([lane("a"), lane("b")])
+    store = open_queues([queue("a"), queue("b")])
     first = store.poll("w").assignments[0]
     fail(store, first, [0])
     play(store, first, {"a": (0.0, 1.0)})
@@ -96,7 +96,7 @@ def test_an_episode_that_fails_before_anyone_speaks_is_counted():
 
 
 def test_failures_between_scored_groups_do_not_end_the_run_of_a_policy_that_seldom_speaks():
-    store = open_lanes([lane("often", max_staleness=20), lane("seldom", max_staleness=20)])
+    store = open_queues([queue("often", max_staleness=20), queue("seldom", max_staleness=20)])
     for each in store.poll("w").assignments[:40]:
         fail(store, each, [0, 1]) if each.group_id % 2 else play(store, each, {"often": (0.0, 1.0)})
     assert store.failure is None and store.queues[1].ledger.dropped == {"unscored": 20, "unused": 20}
@@ -118,24 +118,24 @@ def test_at_any_rates_and_through_crashes_every_policy_gets_its_steps_within_its
         if all(len(log) == steps for log, (*_, steps) in zip(logs, policies, strict=True)):
             break
         if store is None or random.random() < 0.003:
-            lanes = [
-                lane(
+            queues = [
+                queue(
                     f"p{index}",
                     steps=steps,
-                    groups_per_step=seats,
+                    groups_per_step=slots,
                     max_staleness=bound,
                     on_deadline=late,
                     resume={"step": len(log), "head": len(log), "settled": {g.group_id for each in log for g in each}},
                 )
-                for index, (log, (_, seats, bound, steps)) in enumerate(zip(logs, policies, strict=True))
+                for index, (log, (_, slots, bound, steps)) in enumerate(zip(logs, policies, strict=True))
             ]
-            store, running = open_lanes(lanes, journal=_decode(_encode(journal))), {}
+            store, running = open_queues(queues, journal=_decode(_encode(journal))), {}
             journal = store.changes(snapshot=True)
         action, policy = random.choice(["work"] * 3 + ["take", "update", "snapshot"]), random.randrange(len(policies))
         if action == "work":
-            orders = store.poll("w")
-            running |= {each.group_id: each for each in orders.assignments}
-            running = {key: each for key, each in running.items() if key not in orders.cancelled}
+            response = store.poll("w")
+            running |= {each.group_id: each for each in response.assignments}
+            running = {key: each for key, each in running.items() if key not in response.cancelled}
             if running:
                 speakers = [f"p{index}" for index, (rate, *_) in enumerate(policies) if random.random() < rate]
                 play(store, running.pop(random.choice(sorted(running))), dict.fromkeys(["x", *speakers], (0.0, 1.0)))
@@ -153,11 +153,11 @@ def test_at_any_rates_and_through_crashes_every_policy_gets_its_steps_within_its
     else:
         pytest.fail("starved or deadlocked")
 
-    for index, (log, (_, seats, bound, _)) in enumerate(zip(logs, policies, strict=True)):
+    for index, (log, (_, slots, bound, _)) in enumerate(zip(logs, policies, strict=True)):
         settled = [group for groups in (*log, store.to_commit(None, index)) for group in groups]
         assert sorted(group.group_id for group in settled) == list(range(len(settled)))
         assert {group.dropped for group in settled} <= {None, "unused", "deadline" if late == "drop" else None}
         for step, groups in enumerate(log):
-            assert Counter(group.dropped for group in groups)[None] == seats
+            assert Counter(group.dropped for group in groups)[None] == slots
             versions = np.concatenate([each.sampled_versions for g in groups if not g.dropped for each in g.episodes])
             assert step - bound <= versions.min() <= versions.max() <= step
