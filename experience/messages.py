@@ -109,7 +109,7 @@ class Report:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle it with one array for each required column: Ray charges for each array, and spans are many."""
         spans = [span for each in self.progress for span in each.spans]
-        fields = vars(self) | {"progress": [vars(each) | {"spans": len(each.spans)} for each in self.progress]}
+        progress = [(len(each.spans), vars(each) | {"spans": None}) for each in self.progress]
         layout = [span.segment for span in spans], [span.role for span in spans], [len(span.tokens) for span in spans]
         extras = [
             (index, name, values.shape, values.tobytes())
@@ -117,18 +117,21 @@ class Report:
             if span.extras
             for name, values in span.extras.items()
         ]
-        return _unpickled, (fields, *layout, _concatenated(spans) if spans else [], extras)
+        arrays = _concatenated(spans) if spans else []
+        return _unpickled, (self.versions, self.waiting, self.returned, progress, layout, arrays, extras)
 
 
-def _unpickled(fields: Any, segments: Any, roles: Any, lengths: Any, arrays: Any, extras: Any) -> Report:
+def _unpickled(versions: Any, waiting: int, returned: Any, progress: Any, layout: Any, arrays: Any, extras: Any) -> Any:
+    segments, roles, lengths = layout
     cuts = list(map(slice, itertools.accumulate(lengths, initial=0), itertools.accumulate(lengths)))
-    spans = list(map(Span, segments, *(map(array.__getitem__, cuts) for array in arrays), roles))
+    spans = list(map(Span, segments, *[[array[cut] for cut in cuts] for array in arrays], roles))
     for index, name, shape, data in extras:
         spans[index].extras[name] = np.frombuffer(data, COLUMNS[name].dtype).reshape(shape)
-    end = 0
-    for each in fields["progress"]:
-        each["spans"] = spans[end : (end := end + each["spans"])]
-    return Report(**fields | {"progress": [Progress(**each) for each in fields["progress"]]})
+    report, end = Report(versions, [], waiting, returned), 0
+    for count, fields in progress:
+        fields["spans"] = spans[end : (end := end + count)]
+        report.progress.append(Progress(**fields))
+    return report
 
 
 def _concatenated(spans: Sequence[Span]) -> list[Any]:

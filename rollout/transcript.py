@@ -65,12 +65,6 @@ class _Segment:
         self.unreported: dict[str, list[Any]] = defaultdict(list)  # by column
         self._covered = {name: len(values) for name, values in span.extras.items()}  # tokens that have a value
 
-    def extend(self, tokens: list[int], **columns: list[Any]) -> None:
-        self.tokens += tokens
-        columns["tokens"] = tokens
-        for name, column in FROM_ENGINE.items() if tokens else ():
-            self.unreported[name] += columns[name] if name in columns else [column.fill] * len(tokens)
-
     def extend_optional(self, name: str, values: NDArray[Any], end: int) -> None:
         """Add an optional column's values for the tokens before position `end`. A token keeps its first value."""
         column, start, covered = COLUMNS.get(name), end - len(values), self._covered.get(name, 0)
@@ -117,14 +111,20 @@ class Transcript:
         self.append_unsampled(tokens)
 
     def append_unsampled(self, tokens: list[int]) -> None:
-        self._current.extend(tokens)
+        segment = self._current()
+        segment.tokens += tokens
+        for name, column in FROM_ENGINE.items():
+            segment.unreported[name] += tokens if name == "tokens" else [column.fill] * len(tokens)
 
     def append(self, chunk: Chunk, count: int | None = None) -> None:
         """Add the chunk's first `count` tokens, or all of them."""
-        segment, tokens = self._current, chunk.tokens[:count]
+        segment, tokens = self._current(), chunk.tokens[:count]
         end = len(segment.tokens) + len(chunk.tokens)
+        segment.tokens += tokens
         segment.sampled += tokens
-        segment.extend(tokens, logprobs=chunk.logprobs[:count], versions=[chunk.version] * len(tokens))
+        segment.unreported["tokens"] += tokens
+        segment.unreported["logprobs"] += chunk.logprobs[:count]
+        segment.unreported["versions"] += [chunk.version] * len(tokens)
         for name, values in chunk.extras.items():
             segment.extend_optional(name, values, end)
 
@@ -151,6 +151,5 @@ class Transcript:
             segment.unreported.clear()
         return progress
 
-    @property
     def _current(self) -> _Segment:
         return next(segment for segment in reversed(self._segments) if segment.role == self.state.role)
