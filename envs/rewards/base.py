@@ -22,6 +22,12 @@ from offbeat.envs.protocol import Attempt, Row, TaskError
 
 Values = dict[str, float]  # the reward under "score", and extras to log. Without "score", the reward does not apply
 
+# pandas writes an array in a cell as `['a' 'b']`, and one inside a mapping as `array(['a', 'b'], dtype=object)`.
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"[^"']*'[^"]*")"""  # as `repr` quotes
+_BARE_ARRAY = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})*\]")
+_INNER_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]*)?\)", re.DOTALL)
+_UNREADABLE = re.compile(rf"\{{'target': (?:array\(|np\.)|\[(?:{_QUOTED}\s+)+\.\.\.\s")  # `...` stands for lost items
+
 
 class UnusableRow(TaskError):
     """A row cannot be scored, whatever the reply. Cause and remedy: whoever knows the row's place adds it."""
@@ -48,14 +54,9 @@ class Reward:
         """Free what `score` opened."""
 
 
-def accepted_answers(row: Row, mapping_as_text: bool = True) -> list[str]:
-    """The row's answer as text. A list gives alternatives, and so does Search-R1's `{"target": [...]}`.
-
-    With `mapping_as_text`, any other text that spells a mapping is an answer like any other.
-    """
-    answer = row.answer
-    if isinstance(spelled := decoded(answer), dict) and spelled:
-        answer = spelled if isinstance(_target(spelled), list) or not mapping_as_text else answer
+def accepted_answers(row: Row, as_text: bool = True) -> list[str]:
+    """The row's answer as text. A list gives alternatives, and so does Search-R1's `{"target": [...]}`."""
+    answer = _spelled(row.answer.strip(), as_text) if isinstance(row.answer, str) else row.answer
     if isinstance(answer, dict):
         answer = _target(answer)
     if _holds_mapping(answer):
@@ -67,6 +68,22 @@ def accepted_answers(row: Row, mapping_as_text: bool = True) -> list[str]:
     if not any(answers):
         raise UnusableRow("it has no answer to compare with. Fill it in, or remove the row.")
     return [answer for answer in answers if answer]
+
+
+def _spelled(text: str, as_text: bool) -> Any:
+    """The answer that a text spells. With `as_text`, a reply may itself be a list or mapping, so the text counts."""
+    if isinstance(value := decoded(text), str):
+        value = decoded(_INNER_ARRAY.sub(r"\1", text))
+    if isinstance(value, dict) and value:
+        if isinstance(target := _target(value), list) or not as_text:
+            return value
+        return text if isinstance(target, dict) else [target, text]
+    listed = not as_text or _BARE_ARRAY.fullmatch(text) or text.startswith("array(")
+    if listed and isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+        return [*value, text] if as_text else value
+    if _UNREADABLE.match(text):
+        raise UnusableRow(f"its answer, {shown(text)}, is a NumPy value that cannot be read. Save the data as Parquet.")
+    return text
 
 
 def _target(answer: dict[str, Any]) -> Any:
@@ -87,6 +104,8 @@ def decoded(value: Any) -> Any:
         return json.loads(value)
     if re.match(r"""[\s\[{]*['"]""", value):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if _BARE_ARRAY.fullmatch(value.strip()):  # Python would join its items into one
+                return [ast.literal_eval(item) for item in re.findall(_QUOTED, value)]
             literal = ast.literal_eval(value.strip())
             if json.loads(json.dumps(literal)) == literal:  # no tuple, set or key that JSON would change
                 return literal

@@ -32,6 +32,8 @@ class Calls:
 
 
 Tests = str | list[StdinCase] | Calls
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_Data = ast.Dict | ast.List | ast.Tuple
 
 
 def read_tests(columns: dict[str, Any], keys: Sequence[str]) -> Tests:
@@ -72,17 +74,26 @@ def _source(tests: str, entry: str) -> str:
             raise UnusableRow("its tests never call `check`. Add an `entry_point` column.")
         if name.startswith("test"):
             raise UnusableRow(f"its tests never call `{name}`, which needs arguments. Add the calls.")
-    if not any(map(_can_fail, tree.body)):
-        raise UnusableRow(f"its tests, {shown(tests)}, assert nothing, so a wrong program would pass. {SHAPES}")
+    if not _can_fail(tree):
+        raise UnusableRow(f"its tests, {shown(tests)}, assert nothing when run, so a wrong program passes. {SHAPES}")
     return tests
 
 
-def _can_fail(statement: ast.stmt) -> bool:
-    """Data is valid Python, and so is a comparison whose result is dropped, but neither is a test."""
-    dropped = ast.Dict | ast.List | ast.Tuple | ast.Compare
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, dropped):
-        return False
-    return any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in ast.walk(statement))
+def _can_fail(tests: ast.Module) -> bool:
+    """Whether code that runs asserts, raises or calls something that may. Data, comparing and printing do not count."""
+    defined = [node for node in tests.body if isinstance(node, _Definition) and not node.decorator_list]
+    own = {node.name: node for node in defined if not getattr(node, "bases", None)}  # a base may be `TestCase`
+    idle = {name: node for name, node in own.items() if name != "check" and not name.startswith(("test", "Test"))}
+    nodes = [node for statement in tests.body if statement not in idle.values() for node in ast.walk(statement)]
+    for node in nodes:  # it grows by each definition that it names
+        if isinstance(node, ast.Name) and node.id in idle:
+            nodes += ast.walk(idle.pop(node.id))
+    calls: dict[ast.AST, str] = {node: getattr(node.func, "id", "") for node in nodes if isinstance(node, ast.Call)}
+    dropped = [node for node in nodes if isinstance(node, ast.Compare) or calls.get(node) == "print"]
+    dropped += [node for node in tests.body if isinstance(node, ast.Expr) and isinstance(node.value, _Data)]
+    checks = {call for call, name in calls.items() if name not in own and name not in ("range", "zip", "enumerate")}
+    checks.difference_update(*map(ast.walk, dropped))
+    return bool(checks) or any(isinstance(node, ast.Assert | ast.Raise) for node in nodes)
 
 
 def _uncalled(tests: ast.Module) -> list[str]:
@@ -127,8 +138,10 @@ def _cases(cases: list[dict[str, Any]], entry: str) -> list[StdinCase] | Calls:
     for name in names:
         if name != names[0] or not (isinstance(name, str) and name.isidentifier()):
             raise UnusableRow(f"a test's fn_name is {shown(name)}. Give the same function's name for every case.")
-    calls = [_call(case["input"], case["output"]) for case in cases]
-    return Calls(str(names[0]), [arguments for arguments, _ in calls], [result for _, result in calls])
+    arguments, results = map(list, zip(*(_call(case["input"], case["output"]) for case in cases), strict=True))
+    if results in ([None] * len(cases), [[None]] * len(cases)):  # a list of one may stand for its item
+        raise UnusableRow("its tests expect only null, so an empty function would pass. Write them as Python source.")
+    return Calls(str(names[0]), arguments, results)
 
 
 def _stdin_case(case: dict[str, Any], entry: str) -> StdinCase:

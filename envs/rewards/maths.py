@@ -156,10 +156,10 @@ class Math(Reward):
         self.strict = option("strict", strict, bool)
 
     def check_row(self, row: Row) -> None:
-        accepted_answers(row, mapping_as_text=False)
+        accepted_answers(row, as_text=False)
 
     async def score(self, attempt: Attempt, pool: Pool, env: EnvConfig) -> Values:
-        accepted = accepted_answers(attempt.row, mapping_as_text=False)
+        accepted = accepted_answers(attempt.row, as_text=False)
         golds = [_tidy(marked(gold) or announced(gold) or gold) for gold in accepted]
         answer, unit = final_answer(attempt.reply.final, self.strict, attempt.reply.finish_reason != "length")
         for gold in [gold.value for gold in golds if answer and _same_unit(gold.unit, unit)]:

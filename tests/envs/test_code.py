@@ -88,6 +88,30 @@ def test_tests_that_are_only_defined_are_still_run():
 
 
 @needs_sandbox
+def test_a_check_counts_however_it_is_reached():
+    verify = "def verify(f):\n    assert f(2, 3) == 5\n"
+    styles = [
+        f"{verify}print(verify(add))",
+        f"{verify}def main():\n    verify(add)\nif __name__ == '__main__':\n    main()",
+        f"{verify}def test_add():\n    verify(add)",
+        f"{verify}globals()['verify'](add)",
+        f"{verify}{TESTS}",
+        f"def now(f): f(add)\n@now\n{verify}",
+        f"class Checks:\n    def run(self):\n        {TESTS}\nChecks().run()",
+        "import unittest\nclass T(unittest.TestCase):\n    def test(self):\n        self.assertTrue(add(2, 3) == 5),",
+        "if add(2, 3) != 5:\n    print('wrong')\n    exit(1)",
+        f"['assert add(0, 0) == 0  # zero' '{TESTS}']",  # pandas' array of lines
+    ]
+    assert rewards("code", [(row(tests=tests), code) for tests in styles for code in (ADD, SUBTRACT)]) == [1, 0] * 10
+
+
+@needs_sandbox
+def test_null_may_be_one_result_among_others():
+    entry = row(tests={"fn_name": "first", "inputs": [[[]], [[4]]], "outputs": [None, 4]})
+    assert rewards("code", [(entry, f"def first(a): {body}") for body in ("return (a or [None])[0]", "pass")]) == [1, 0]
+
+
+@needs_sandbox
 def test_cases_of_input_and_output():
     entry = row(tests=[{"input": "2 3\n", "output": "5\n"}, {"input": "1 1", "output": "2"}])
     assert rewards("code", [(entry, "print(sum(map(int, input().split())))\nexit()"), (entry, "print(5)")]) == [1, 0]
@@ -181,6 +205,18 @@ def test_tests_key_reaches_into_an_object():
         ({"tests": ['{"input": "1", "output": "1"}']}, "assert nothing"),
         ({"tests": ["add(1, 2) == 3"]}, "assert nothing"),
         ({"tests": "3"}, "assert nothing"),
+        ({"tests": "def verify(candidate):\n    assert candidate(1) == 2"}, "assert nothing"),
+        ({"tests": f"def run_tests():\n    {TESTS}"}, "assert nothing"),
+        ({"tests": f"async def run_tests():\n    {TESTS}"}, "assert nothing"),
+        ({"tests": f"def verify():\n    {TESTS}\ndef main():\n    verify()"}, "assert nothing"),
+        ({"tests": f"class Checks:\n    def test_add(self):\n        {TESTS}"}, "assert nothing"),
+        ({"tests": "print(add(1, 2) == 3)"}, "assert nothing"),
+        ({"tests": "for n in range(3):\n    print(add(n, 2))"}, "assert nothing"),
+        ({"tests": "def main():\n    print(add(1, 2) == 3)\nmain()"}, "assert nothing"),
+        ({"tests": "def check(f):\n    return f(1, 2) == 3", "entry_point": "add"}, "assert nothing"),
+        ({"tests": {"fn_name": "rotate", "inputs": [[[1, 2, 3]]], "outputs": [None]}}, "an empty function"),
+        ({"tests": {"fn_name": "rotate", "inputs": [[[1]], [[2]]], "outputs": [[None], [None]]}}, "an empty function"),
+        ({"tests": {"fn_name": "rotate", "inputs": ["[1, 2]"], "outputs": ["null"]}}, "an empty function"),
         ({"tests": "# to do"}, "assert nothing"),
         ({"reward_model": {"ground_truth": "sqrt(2)"}}, "no known shape"),
         ({"tests": {"inputs": [], "outputs": []}}, "at least one case"),

@@ -3,6 +3,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from offbeat.envs.config import EnvConfig
@@ -107,6 +108,34 @@ def test_search_r1_targets_are_the_accepted_answers(reward):
     entries = [Shape().row({"prompt": "Which star?", "reward_model": {"ground_truth": each}}) for each in truths]
     pairs = [(entry, f"<answer> {star} </answer>") for entry in entries for star in ("Mira", "Vega")]
     assert rewards(reward, [*pairs, (entries[0], "<answer>Omicron Ceti</answer>")]) == [1, 0] * 5 + [1]
+
+
+@pytest.mark.parametrize("reward", ["exact", "math"])
+@pytest.mark.parametrize("dtype", [object, str])
+def test_answers_are_read_as_pandas_writes_them_into_a_table(reward, dtype):
+    """A cell is `str` of its value."""
+    lists = [["Mira"], ["Mira", "Omicron Ceti"], ["Barnard's", 'a "b", [c]', *["Deneb"] * 20, "Mira"]]
+    arrays = [np.array(each, dtype) for each in lists]
+    cells = [*map(str, arrays), *map(repr, arrays), *(str({"target": each, "padding": None}) for each in arrays)]
+    cells += ['{"target": "Mira"}', "{'target': 'Mira'}"]
+    pairs = [(row(cell), f"<answer>{star}</answer>") for cell in cells for star in ("Mira", "Vega")]
+    assert rewards(reward, pairs) == [1, 0] * 11
+
+
+@pytest.mark.parametrize("reward", ["exact", "math"])
+def test_numpy_text_that_cannot_be_read_is_refused_as_an_answer(reward):
+    shortened = np.array(["Mira"] * 1001, object)
+    cells = [str(shortened), str({"target": shortened}), str({"target": np.int64(3)})]
+    for score in scores(reward, [(row(cell), "Mira") for cell in cells]):
+        assert score.reward is None and "NumPy" in score.error
+
+
+def test_a_list_or_mapping_can_still_be_the_text_that_is_asked_for():
+    cells = ["['a', 'b']", '["a"]', "[1 2]", "[]", "['a', ...]", "['a']", '{"target": "a"}', "{'n': array([1])}"]
+    assert rewards("exact", [(row(cell), cell) for cell in cells]) == [1] * 8
+    assert rewards("exact", [(row("['a', 'b']"), "a"), (row('["a"]'), "a"), (row("[1 2]"), "1")]) == [0] * 3
+    pairs = [("[1, 2]", r"\boxed{[1, 2]}"), ("[1, 2]", "1"), ("['1', '2']", "2"), ("{'n': array([1])}", "1")]
+    assert rewards("math", [(row(cell), reply) for cell, reply in pairs]) == [1, 0, 1, None]
 
 
 @pytest.mark.parametrize("reward", ["exact", "math"])
