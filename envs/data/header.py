@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,7 +46,8 @@ def find_header(path: str, text: Iterator[str], shape: Shape, delimiters: str) -
         return prompted, prompted and bool(names & answers), min(len(names), 2), -header.skipped, len(names)
 
     best: Header | None = None
-    unbroken = False  # every record since `best` could be one of its rows
+    gaps = [0]  # the blank lines before each record since `best`
+    all_rows = True  # each of those records could be one of its rows
     following = 0
     while (skipped := following) < HEADER_LINES:
         table = best if best and best.names & prompts and len(best.names) > 1 else None
@@ -54,7 +56,7 @@ def find_header(path: str, text: Iterator[str], shape: Shape, delimiters: str) -
             break
         following += len(record)
         if not "".join(record).strip():
-            unbroken = False
+            gaps[-1] += 1
             continue
         readings = [Header(skipped, delimiter, _cells(record, delimiter)) for delimiter in delimiters]
         is_row = False
@@ -63,21 +65,23 @@ def find_header(path: str, text: Iterator[str], shape: Shape, delimiters: str) -
             if is_row := len(cells) == len(table.cells) and any(map(str.strip, cells)):
                 readings = [Header(skipped, table.delimiter, cells)]  # any other delimiter in it is a cell's text
         found = max(readings, key=rank)
+        all_rows = all_rows and is_row
         if best is None or rank(found) > rank(best):
-            if best and is_row and unbroken and not _is_title(best, found):
-                raise TaskError(
+            if best and best.names & prompts:
+                text, ahead = itertools.tee(text)
+                double_spaced = set(gaps) == {1} and not next(ahead, "").strip()  # as with the line ending \r\r\n
+                prose = best.padded and len(gaps) == 1  # as in `Prompt, final`, with no row under it
+                filled_out = not best.cells[-1].strip() and len(best.names) < len(found.names)  # with empty cells
+                doubt = (
                     f"{path}: the header could be line {best.skipped + 1} or line {skipped + 1}. If it is the first, "
                     "set data.prompt_key and data.answer_key; if the second, remove the lines above it."
                 )
-            best, unbroken = found, True
-        else:
-            unbroken = unbroken and is_row
+                if all_rows and (double_spaced or not any(gaps)) and not (prose or filled_out):
+                    raise TaskError(doubt)
+                logging.getLogger(__name__).warning("%s The second is used.", doubt)
+            best, gaps, all_rows = found, [], True
+        gaps.append(0)
     return best
-
-
-def _is_title(upper: Header, lower: Header) -> bool:
-    """Of two records of one width: the upper is prose, as in `Prompt, final`, or is filled out with empty cells."""
-    return upper.padded or (not upper.cells[-1].strip() and len(upper.names) < len(lower.names))
 
 
 def _next_record(text: Iterator[str], delimiters: str) -> tuple[Iterator[str], list[str]]:

@@ -158,6 +158,25 @@ def test_a_row_that_could_be_the_header_is_refused_until_the_columns_are_named(t
     assert [row.answer for row in dataset] == ["down", "output", "right"]
 
 
+@pytest.mark.parametrize(("comma", "ending"), [(", ", "\n"), (",", "\r\r\n"), (", ", "\r\r\n")])
+def test_padding_and_double_spacing_do_not_make_rows_a_title(tmp_path, comma, ending):
+    content = "prompt,gold\nup,down\ninput,output\nleft,right\n".replace(",", comma).replace("\n", ending)
+    with pytest.raises(TaskError, match="the header could be line 1 or line"):
+        load(tmp_path, "a.csv", content)
+    dataset = load(tmp_path, "a.csv", content, prompt_key="prompt", answer_key="gold")
+    assert [row.answer for row in dataset] == ["down", "output", "right"]
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\r\n"])
+@pytest.mark.parametrize(
+    "above", ["prompt, gold\n", "prompt,gold\n\n", "prompt,gold\nup,down\n\n", "prompt,gold\nup\n", "prompt\nup\n"]
+)
+def test_a_title_that_could_be_a_table_is_left_out_with_a_warning(tmp_path, caplog, above, ending):
+    content = f"{above}input,output\nleft,right\n".replace("\n", ending)
+    assert columns(load(tmp_path, "a.csv", content)) == [{"input": "left", "output": "right"}]
+    assert "the header could be line 1 or line" in caplog.text and "The second is used" in caplog.text
+
+
 def test_a_lone_row_is_not_taken_for_a_table(tmp_path):
     row = {"prompt": [{"role": "user", "content": "hi"}], "tests": [{"in": 1}]}
     assert columns(load(tmp_path, "a.json", json.dumps(row))) == [row]
