@@ -110,8 +110,8 @@ class Blocked:
 def flex_error(layer: nn.Module, *like: Tensor, **rest: Any) -> float:
     """How far FlexAttention's output and gradients are from SDPA's, as a share of their size.
 
-    It takes random states `like` a layer's query, key and value, in two trees, so that the kernels for any length are
-    compiled and tried here too.
+    It takes random states `like` a layer's query, key and value, in two trees, with and without gradients, so that
+    every kernel that training needs is compiled and tried here.
     """
     dtype, device, errors = like[0].dtype, like[0].device, []
     random = torch.Generator(device).manual_seed(0)
@@ -126,6 +126,8 @@ def flex_error(layer: nn.Module, *like: Tensor, **rest: Any) -> float:
             with torch.enable_grad():
                 output = kernel(layer, *(each.requires_grad_() for each in states), **rest)
                 results.append([output.detach(), *torch.autograd.grad(output, states, output.detach())])
+            with torch.no_grad():
+                results[-1].append(kernel(layer, *states, **rest))
         errors += [(found - plain).float().norm() / plain.float().norm() for found, plain in zip(*results, strict=True)]
     return float(torch.stack(errors).max())
 

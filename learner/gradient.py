@@ -169,7 +169,8 @@ class Gradient:
     def _plan(self, model: LogprobModel, rows: Sequence[Row]) -> list[Stage]:
         config = self.settings.learner
         budget = min(config.micro_batch_tokens or (8192 if self.ranks.gpu else 512), model.largest_tree)
-        return stages(rows, Limits(int(budget), model.reach, config.share_prefixes), self.ranks.world, model.caches)
+        limits = Limits(int(budget), model.reach, config.share_prefixes)
+        return stages(rows, limits, self.ranks.world, model.caches, flex=model.attention == "flex")
 
     def _passes(
         self, model: LogprobModel, planned: list[Stage], backward: bool

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.learner.packing import Limits, Row, plan, shared_with_previous
+from offbeat.learner.packing import LONG_ROW, Limits, Row, plan, shared_with_previous
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,15 @@ def _detached(states: Tensor) -> Tensor:
     return leaf
 
 
-def stages(rows: Sequence[Row], limits: Limits, world: int, cache: bool) -> list[Stage]:
+def stages(rows: Sequence[Row], limits: Limits, world: int, cache: bool, flex: bool = False) -> list[Stage]:
     """All the passes for these rows. With `cache`, prefixes of half a pass or more are computed apart."""
     half = (limits.tokens + 1) // 2
     within = [row for row in rows if cache and limits.share and len(row.inputs) <= limits.reach]
-    runs = [run for run in _runs(within, half) if len(run) > 1 and _size(run) > limits.tokens]
+    runs = [run for run in _runs(within, half) if len(run) > 1]
+    for run in [] if flex else runs:  # reading a prefix then takes a mask, which a long row alone does without
+        length = min(_shareable(run)[1:])
+        run[:] = [row for row in run if len(row.inputs) - length <= max(LONG_ROW, length)]
+    runs = [run for run in runs if len(run) > 1 and _size(run) > limits.tokens]
     while len(runs) % world and len(longest := max(runs, key=len)) > 1:  # sooner repeat a prefix than idle a rank
         runs.remove(longest)
         runs += [longest[: len(longest) // 2], longest[len(longest) // 2 :]]

@@ -108,21 +108,24 @@ class Probe:
         return _distance(first, alone) < self._loose and _distance(first, second) < self._tight
 
     def _flex_agrees(self) -> bool:
-        """Scores do not show a wrong backward, so the kernel is held to SDPA for each shape of head in the model."""
-        errors: dict[tuple[torch.Size, ...], float] = {}
+        """Compare FlexAttention with SDPA, forward and backward, for each shape of head in the model.
+
+        It compiles after the model's forward: a rank that failed inside would leave the others waiting there.
+        """
+        trials: dict[tuple[torch.Size, ...], Callable[[], float]] = {}
 
         def kernel(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Tensor:
-            if (shapes := (query.shape, key.shape, value.shape)) not in errors:
-                errors[shapes] = attention.flex_error(layer, query, key, value, **rest)
+            rest |= {name: each.clone() for name, each in rest.items() if isinstance(each, Tensor)}  # FSDP may free it
+            trials[query.shape, key.shape, value.shape] = lambda: attention.flex_error(layer, query, key, value, **rest)
             return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
 
         self.policy.score(Tree.of([self._last]), kernel=kernel)
-        return all(error < _KERNEL_ROUNDING[self.policy.compute] for error in errors.values())
+        return all(trial() < _KERNEL_ROUNDING[self.policy.compute] for trial in trials.values())
 
     def _holds(self, check: Callable[[], bool]) -> bool:
-        self._refusal = "disagreed with the model's plain forward"
         try:
             holds = check()
+            self._refusal = "was refused on another rank" if holds else "disagreed with the model's plain forward"
         except Exception as error:  # a model refuses inputs that it does not know in any way it likes
             reason = str(error).strip().partition("\n")[0]
             holds, self._refusal = False, f"failed ({type(error).__name__}: {reason})"

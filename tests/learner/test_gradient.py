@@ -73,10 +73,12 @@ def test_unusual_models_share_what_they_can_and_get_the_naive_gradient(tmp_path,
 
 
 @pytest.mark.parametrize("compute", [torch.float32, torch.bfloat16], ids=str)
-def test_the_probe_alone_finds_state_that_leaks_between_rows(tmp_path, monkeypatch, compute):
+def test_the_probe_alone_finds_state_that_leaks_between_rows(tmp_path, monkeypatch, caplog, compute):
     monkeypatch.setattr("offbeat.learner.attention.reach", lambda model: math.inf)
     monkeypatch.setitem(COMPUTE, "cpu", compute)
     assert learner_of(tiny_model(tmp_path, "lfm2", layer_types=["conv", "full_attention"])).policy.reach == 0
+    why = "attention disagreed with the model's plain forward"
+    assert f"The learner computes this model one row at a time, since blocked {why} and dense {why}." in caplog.messages
 
 
 def test_rope_that_rescales_by_length_keeps_long_rows_apart(tmp_path):

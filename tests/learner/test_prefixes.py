@@ -64,6 +64,28 @@ def test_ranks_that_would_idle_repeat_the_prompt():
     assert lengths_of_prefixes(stages(rows, Limits(100), 4, True)) == [199] * 4
 
 
+@pytest.mark.parametrize(
+    ("prompt", "replies", "flex", "cached"),
+    [
+        (300, [8000] * 4, False, []),
+        (300, [8000] * 4, True, [8000] * 4),
+        (300, [8000, 400, 8000, 500], False, [400, 500]),
+        (6000, [3000, 3000], False, [3000, 3000]),
+    ],
+)
+def test_a_long_reply_reads_a_short_prompt_only_where_that_takes_no_mask(prompt, replies, flex, cached):
+    rows = [row([0] * prompt, [member] * length) for member, length in enumerate(replies)]
+    _, *reading = stages(rows, Limits(512), 1, True, flex)
+    assert sorted(len(each.trained) for stage in reading for (own,) in stage.rounds for each in own) == cached
+
+
+def test_blocked_attention_computes_long_replies_with_no_mask(tmp_path, monkeypatch):
+    model, learner = model_of(tiny_model(tmp_path, "qwen3", max_position_embeddings=4096)), learner_of(tmp_path)
+    monkeypatch.delattr("offbeat.learner.attention.Blocked")
+    metrics, _ = run_step(learner, [long_group(model, 300, 2, 2100)], micro_batch_tokens=512)
+    assert learner.policy.attention == "blocked" and metrics["learner/tokens"] == 2 * (300 + 2100 - 1)
+
+
 TOKENS = st.lists(st.sampled_from([0, 0, 0, 1, 256]), min_size=1, max_size=10)
 
 

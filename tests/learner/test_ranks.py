@@ -6,13 +6,14 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from offbeat.learner import swap
+from offbeat.learner import attention, probe, swap
 from offbeat.learner.checkpoints import Checkpoints
 from offbeat.learner.config import LearnerError
 from offbeat.learner.learner import COMPUTE, Learner
@@ -62,6 +63,23 @@ def held_port():
     port = socket.socket()
     port.bind(("127.0.0.1", 0))
     return port
+
+
+def probe_with_broken_flex(learner, groups, with_gradients):
+    """Rank 1 cannot compile FlexAttention with gradients, or without. Otherwise SDPA takes its place."""
+
+    def flex(ends, cached, device):
+        def kernel(*states, **rest):
+            if learner.ranks.rank == 1 and torch.is_grad_enabled() == with_gradients:
+                raise RuntimeError("no C compiler")
+            return attention.Blocked(ends, cached, torch.float32, device, len(ends) - cached)(*states, **rest)
+
+        return kernel
+
+    with mock.patch.object(attention, "Flex", flex), mock.patch.object(probe.log, "warning") as warning:
+        learner.policy.probe(attention.PATHS)
+    run_step(learner, groups, lr=0.0)
+    return warning.call_args.args[0] % warning.call_args.args[1:], last_gradient(learner)
 
 
 def play(folder, rank, world, places, device="cpu"):
@@ -121,6 +139,11 @@ def play(folder, rank, world, places, device="cpu"):
         run_step(learner, groups, 1, stream=True)
         seen["replayed"] = masters(learner)
         learner.close()
+
+        if device == "cpu":
+            learner = start()
+            seen["broken flex"] = {each: probe_with_broken_flex(learner, groups, each) for each in (True, False)}
+            learner.close()
 
         swap.SWAPPED.add("cpu")  # as if this memory were a device's
         for lora in (0, 2):
@@ -241,6 +264,15 @@ def test_swapping_shards_out_and_in_changes_no_bit(seen, lora):
     for rank in seen[2]:
         (steps, ends), (plain_steps, plain_ends) = rank["turns", lora, True], rank["turns", lora, False]
         assert steps == plain_steps and identical(ends, plain_ends)
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+def test_all_ranks_give_up_flex_attention_if_one_cannot_compile_it(seen, folder, with_gradients):
+    (healthy, gradient), (broken, _) = (rank["broken flex"][with_gradients] for rank in seen[2])
+    assert healthy == "The learner uses blocked attention, since flex attention was refused on another rank."
+    assert broken == "The learner uses blocked attention, since flex attention failed (RuntimeError: no C compiler)."
+    model = model_of(folder / "tied")
+    assert distance(gradient, naive_step(model, make_groups(model))[0]) < 1e-5
 
 
 def test_a_failed_save_is_reported_on_every_rank(seen):
