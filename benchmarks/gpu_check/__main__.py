@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu_check.part import Part
-from benchmarks.gpu_check.process import run_parts
+from benchmarks.gpu_check.process import TIME_SPENT, run_parts
 from benchmarks.gpu_check.table import Row, Status, render
 
 # In order: a limit in seconds, and the parts that run side by side under it, each with its function in this package.
@@ -18,10 +18,10 @@ from benchmarks.gpu_check.table import Row, Status, render
 STAGES = [
     (60, {"machine": "machine:run"}),
     (200, {"tests": "gpu_tests:without_vllm", "gradients": "gradients:run", "loop": "loop:run"}),
+    (220, {"speed-large": "speed:large"}),  # the last that is sure of its whole limit within the budget
     (100, {"fsdp": "fsdp:run"}),
     (80, {"sync": "sync:run"}),
     (150, {"speed": "speed:small"}),
-    (220, {"speed-large": "speed:large"}),
     (100, {"speed-moe": "speed:experts"}),
     (600, {"vllm-tests": "gpu_tests:with_vllm"}),
     (900, {"recipe": "recipe:run"}),
@@ -63,12 +63,12 @@ def main() -> int:
             left = float("inf") if names[0] in UNBUDGETED else began + BUDGET * given.slower - start
             if obstacle or left < _LEAST:
                 for part in parts:
-                    part.add("the part", Status.NOT_RUN, obstacle or "the time is spent (--slower gives more)")
+                    part.add("the part", Status.NOT_RUN, obstacle or TIME_SPENT)
             else:
                 print(f"{', '.join(names)}: ", end="", file=sys.stderr, flush=True)
                 jobs = [(part, f"{__package__}.{functions[part.name]}") for part in parts]
                 try:
-                    run_parts(jobs, min(limit * given.slower, left), out)
+                    run_parts(jobs, limit * given.slower, out, left)
                 except KeyboardInterrupt:
                     obstacle = "the check was interrupted"
                 print(f"{time.monotonic() - start:.0f} s", file=sys.stderr)

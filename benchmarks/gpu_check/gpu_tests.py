@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
-
-import pytest
+from typing import TYPE_CHECKING
 
 from benchmarks.gpu_check.part import ROOT, NotRun, Part
 from benchmarks.gpu_check.table import Status
+
+if TYPE_CHECKING:
+    import pytest
 
 
 def without_vllm(part: Part) -> None:
@@ -23,6 +26,13 @@ def with_vllm(part: Part) -> None:
 
 
 def run(part: Part, folder: Path, marks: str, gpus: int) -> None:
+    if missing := [name for name in ("pytest", "hypothesis", "peft") if find_spec(name) is None]:
+        install = f"{sys.executable} -m pip install pytest pytest-timeout hypothesis peft"
+        part.add("packages", Status.NOT_RUN, f"the tests need {', '.join(missing)}. Run: {install}")
+        if "pytest" in missing:
+            return
+    import pytest
+
     # Only the files that have such a test: others import Ray.
     files = [str(path) for path in sorted(folder.rglob("test_*.py")) if re.search(r"mark\.gpu\b", path.read_text())]
     options = ["-m", marks, "-p", "no:cacheprovider", "--continue-on-collection-errors", "--durations=10"]

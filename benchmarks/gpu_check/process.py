@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import subprocess
@@ -24,11 +25,15 @@ _LOCAL = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+TIME_SPENT = "the time that the parts share is spent (--slower gives more)"
 
 
-def run_parts(parts: Sequence[tuple[Part, str]], seconds: float, logs: Path) -> None:
-    """Run these parts side by side, each by its function."""
-    deadline, fault = time.monotonic() + seconds, "interrupted"
+def run_parts(parts: Sequence[tuple[Part, str]], seconds: float, logs: Path, budget: float = math.inf) -> None:
+    """Run these parts side by side, each by its function.
+
+    A part that overruns its own `seconds` fails. One that the shared `budget` stops sooner counts as not run.
+    """
+    deadline, unfinished = time.monotonic() + min(seconds, budget), (Status.FAILED, "interrupted")
     children: dict[str, subprocess.Popen[bytes]] = {}
     try:
         for part, function in parts:
@@ -36,13 +41,14 @@ def run_parts(parts: Sequence[tuple[Part, str]], seconds: float, logs: Path) -> 
         for child in children.values():
             with suppress(subprocess.TimeoutExpired):
                 child.wait(max(0, deadline - time.monotonic()))
-        fault = f"stopped at its limit of {seconds:.0f} s (--slower gives it more)"
+        overrun = f"stopped at its limit of {seconds:.0f} s (--slower gives it more)"
+        unfinished = (Status.NOT_RUN, TIME_SPENT) if budget < seconds else (Status.FAILED, overrun)
     finally:
         codes = {name: _end(child) for name, child in children.items()}
         for part, _ in parts:
             if (code := codes.get(part.name)) != 0 or not part.rows():
-                cause = fault if code is None else _ending(code)
-                part.add("the rest of the part", Status.FAILED, f"{cause}. See {part.name}.log")
+                status, cause = unfinished if code is None else (Status.FAILED, _ending(code))
+                part.add("the rest of the part", status, f"{cause}. See {part.name}.log")
 
 
 def _start(part: Part, function: str, log: Path) -> subprocess.Popen[bytes]:

@@ -13,6 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.gpu_check import gpu_tests, gradients, models
+from benchmarks.gpu_check.__main__ import BUDGET, STAGES
 from benchmarks.gpu_check.part import ROOT, NotRun, Part
 from benchmarks.gpu_check.process import run_parts
 from benchmarks.gpu_check.table import Row, Status
@@ -96,6 +97,25 @@ def test_a_part_that_overruns_is_ended_with_all_that_it_started(part, faulty, tm
         assert time.monotonic() < deadline
 
 
+def test_a_part_that_the_shared_budget_stops_is_not_run_but_a_crash_still_fails(part, faulty, tmp_path):
+    beside = replace(part, name="beside")
+    run_parts([(part, "faulty:hangs"), (beside, "faulty:crashes")], 60, tmp_path, budget=4)
+    assert [row.status for row in part.rows()] == [Status.PASSED, Status.NOT_RUN]
+    assert "--slower" in part.rows()[-1].result and beside.rows()[-1].status == Status.FAILED
+
+
+def test_the_large_model_gets_its_whole_limit_however_slow_the_parts_before_it():
+    place = next(index for index, (_, functions) in enumerate(STAGES) if "speed-large" in functions)
+    assert sum(limit for limit, _ in STAGES[: place + 1]) <= BUDGET
+
+
+def test_without_pytest_the_tests_are_not_run_and_the_row_names_the_install_command(tmp_path):
+    block = "import sys; sys.modules.update(pytest=None, hypothesis=None, peft=None)"
+    check = start_check(tmp_path, "--device", "cpu", "tests", first_in_every_process=block)
+    [row] = [line for line in check.communicate()[0].splitlines() if line.startswith("| tests")]
+    assert check.returncode == 0 and "not run" in row and f"{sys.executable} -m pip install pytest" in row
+
+
 def test_a_case_that_cannot_run_says_why_in_one_cell(part):
     with part.attempt("case"):
         raise NotRun("needs a | b,\nand c")
@@ -177,9 +197,12 @@ def test_a_signal_leaves_the_table(tmp_path):
 @pytest.mark.timeout(1200)
 def test_every_part_runs_on_a_bare_machine(tmp_path):
     block = f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))"
+    block += "; sys.meta_path[:] = [each for each in sys.meta_path if '__editable___offbeat' not in repr(each)]"
     check = start_check(tmp_path, "--device", "cpu", "--slower", "2", first_in_every_process=block)
     table = check.communicate()[0]
     assert check.returncode == 0 and "no ray, no vllm" in table, table
     rows = [line.split(" | ") for line in table.splitlines() if " | " in line]
     passed = {part.removeprefix("| ") for part, _, status, _ in rows if status == "passed"}
     assert passed >= {"gradients", "fsdp", "sync", "loop", "speed", "speed-large", "speed-moe"}
+    listed = {case.partition(":")[0] for part, case, _, _ in rows if part == "| tests"}
+    assert listed >= {"test_flex.py", "test_ranks.py", "test_swap.py", "test_engine_gpu.py"}
