@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Literal
 
 from offbeat.errors import OffbeatError
+from offbeat.validation import Allowed, Config, NonNegativeFloat, NonNegativeInt, PositiveInt, RuleError
+
+WorkerRange = Annotated[dict[Literal["min", "max"], PositiveInt], Allowed("min and max", min_length=2)]
+_WORKERS = "a whole number, 1 or more; rollout also takes a range, such as {min: 1, max: 4}"
 
 
 class ClusterError(OffbeatError):
@@ -14,28 +17,28 @@ class ClusterError(OffbeatError):
 
 
 @dataclass
-class Resources:
+class Resources(Config):
     """What each actor of a role reserves."""
 
-    cpus: float = 0.0
-    resources: dict[str, float] = field(default_factory=dict)  # custom ones, as the nodes declare them
+    cpus: NonNegativeFloat = 0.0
+    resources: dict[str, NonNegativeFloat] = field(default_factory=dict)  # custom ones, as the nodes declare them
 
-    def validate_placement(self, role: str) -> None:
-        amounts = {"cpus": self.cpus, **{f"resources.{name}": amount for name, amount in self.resources.items()}}
-        for key, amount in amounts.items():
-            _check_amount(f"{role}.{key}", amount)
+    def check_rules(self) -> None:
+        super().check_rules()
         for name in ("CPU", "GPU"):
             if name in self.resources:
-                raise ClusterError(f"{role}.resources.{name} is not a custom resource. Set {role}.{name.lower()}s.")
+                raise RuleError(f"resources.{name}", f"is not a custom resource. Set the role's {name.lower()}s.")
 
 
 @dataclass
 class Placement(Resources):
     """How many actors a role has, and what each gets."""
 
-    workers: Any = 1  # rollout also takes {min: 1, max: 4}
-    gpus: float | None = None  # by default what the cluster allows
-    threads: int | None = None  # torch threads; by default its CPUs, or on a local Ray its share of the machine
+    workers: Annotated[PositiveInt | WorkerRange, Allowed(_WORKERS)] = 1
+    gpus: NonNegativeFloat | None = None  # by default what the cluster allows
+    threads: PositiveInt | None = None  # torch threads; by default its CPUs, or on a local Ray its share of the machine
+
+    elastic = False  # whether `workers` may be a range
 
     @property
     def fewest(self) -> int:
@@ -45,37 +48,21 @@ class Placement(Resources):
     def most(self) -> int:
         return int(self.workers["max"] if isinstance(self.workers, dict) else self.workers)
 
-    def validate_placement(self, role: str) -> None:
-        super().validate_placement(role)
-        elastic = role == "rollout" and isinstance(self.workers, dict) and set(self.workers) == {"min", "max"}
-        counts = list(self.workers.values()) if elastic else [self.workers]
-        if any(type(count) is not int or count < 1 for count in counts) or self.fewest > self.most:
-            forms = ", or a range such as {min: 1, max: 4}" if role == "rollout" else ""
-            raise ClusterError(f"{role}.workers is {self.workers!r}. Give a whole number of at least 1{forms}.")
-        _check_amount(f"{role}.gpus", self.gpus or 0)
+    def check_rules(self) -> None:
+        super().check_rules()
+        if self.fewest > self.most or (isinstance(self.workers, dict) and not self.elastic):
+            raise RuleError("workers", f"is {self.workers}. Give {_WORKERS}.")
         if self.gpus and self.gpus > 1 and self.gpus % 1:
-            raise ClusterError(f"{role}.gpus is {self.gpus}. Give a whole number, or a fraction below 1.")
-        if self.threads is not None and self.threads < 1:
-            raise ClusterError(f"{role}.threads is {self.threads}. Give at least 1.")
+            raise RuleError("gpus", f"is {self.gpus}. Give a whole number, or a fraction below 1.")
 
 
 @dataclass
-class ClusterConfig:
+class ClusterConfig(Config):
     address: str | None = None  # by default RAY_ADDRESS, and without that a new local Ray
     dashboard: bool = True  # of a local Ray
     autoscaling: bool | None = None  # whether nodes may be added; by default, whether an autoscaler launched these
-    wait_timeout: float = 600.0  # seconds to wait for resources that are busy, or that an autoscaler may add
-    start_timeout: float = 1800.0  # seconds that an actor may take to load its model
-    heartbeat_timeout: float = 60.0  # seconds of silence after which an actor counts as frozen
-    max_restarts: int = 10  # over all roles; a lost node spends none
-
-    def validate(self) -> None:
-        for key in ("wait_timeout", "start_timeout", "max_restarts"):
-            _check_amount(f"cluster.{key}", getattr(self, key))
-        if not self.heartbeat_timeout >= 2:
-            raise ClusterError(f"cluster.heartbeat_timeout is {self.heartbeat_timeout}. Give at least 2 seconds.")
-
-
-def _check_amount(key: str, amount: float) -> None:
-    if not 0 <= amount < math.inf:
-        raise ClusterError(f"{key} is {amount}. Give a number of at least 0.")
+    wait_timeout: NonNegativeFloat = 600.0  # seconds to wait for busy resources, or those an autoscaler may add
+    start_timeout: NonNegativeFloat = 1800.0  # seconds that an actor may take to load its model
+    # Seconds of silence after which an actor counts as frozen.
+    heartbeat_timeout: Annotated[float, Allowed("2 seconds or more", ge=2, allow_inf_nan=True)] = 60.0
+    max_restarts: NonNegativeInt = 10  # over all roles; a lost node spends none

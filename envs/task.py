@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from offbeat.envs.rewards.base import UnusableRow
 from offbeat.envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
 from offbeat.envs.rewards.user import UserReward
 from offbeat.envs.tools import Tool
+from offbeat.validation import validate
 
 if TYPE_CHECKING:
     from offbeat.envs.data import Dataset
@@ -55,8 +56,7 @@ class Task:
 
             usual = {key.partition(".")[0] for key in ANSWER_KEYS} | {"messages", "conversation"}
             answered = [source for source, names in columns.items() if usual & set(map(plain_name, names))]
-        env = EnvConfig(**{field.name: plain(getattr(env, field.name)) for field in fields(EnvConfig)})
-        env.validate()
+        env = validate(EnvConfig, plain(vars(env)), "env.", error=TaskError)
         with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying a command's results
             environment, agent = Environment.read(env), read_program(env)
             if len(roles) > 1 and not (env.name or agent):

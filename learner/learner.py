@@ -54,7 +54,6 @@ class Learner:
         master_offsets: bool = True,
         sharded: bool = False,
     ) -> None:
-        settings.learner.validate()
         torch.manual_seed(seed)
         self._model, self._sync, self._seed = model, sync, seed
         self._offset_seed = seed if master_offsets else None
@@ -90,8 +89,6 @@ class Learner:
     def begin(self, step: int, settings: Settings, objective: Objective | None = None) -> None:
         """Open a step. One that was open and not updated is forgotten."""
         self._require_settled("begin")
-        settings.learner.validate()
-        settings.loss.validate()
         if self._gradient is not None:
             self._require_device("begin")
             self.optimizer.zero_gradients()

@@ -21,7 +21,7 @@ from offbeat.envs.task import Task
 from offbeat.envs.usercode import UserCode, names_code
 from offbeat.errors import OffbeatError
 from offbeat.experience.advantages import checked
-from offbeat.experience.config import GroupConfig, StoreConfig
+from offbeat.experience.config import ADVANTAGES, GroupConfig, StoreConfig
 from offbeat.experience.messages import Sampling
 from offbeat.experience.prompts import PromptOrder, Source
 from offbeat.experience.specs import EvalSet, QueueSpec, Rows, StoreSpec
@@ -29,9 +29,9 @@ from offbeat.learner.config import LearnerConfig, LossConfig, Settings
 from offbeat.models.chat import Chat
 from offbeat.models.config import ModelError
 from offbeat.models.source import ModelSource, model_source
-from offbeat.orchestrator.policies import Cast, cast
-from offbeat.orchestrator.recipe import structure, to_tree
-from offbeat.orchestrator.schema import EvalSampling, Recipe, part
+from offbeat.orchestrator.policies import PolicyRecipe, policy_recipes
+from offbeat.orchestrator.recipe import build_config, to_tree
+from offbeat.orchestrator.schema import EvalSampling, Recipe, extract_config
 from offbeat.rollout.config import RolloutConfig
 from offbeat.rollout.engines import choose_engine
 from offbeat.storage.paths import POLICY, RunPaths
@@ -98,11 +98,11 @@ class Prepared:
         return StoreSpec(
             paths,
             run_id,
-            part(StoreConfig, recipe.store),
+            extract_config(StoreConfig, recipe.store),
             [
                 QueueSpec(
                     each.name,
-                    part(GroupConfig, each.recipe.algorithm),
+                    extract_config(GroupConfig, each.recipe.algorithm),
                     each.steps,
                     each.advantage.load if each.advantage else None,
                 )
@@ -123,7 +123,7 @@ class Prepared:
                 each.model,
                 each.recipe.weight_sync,
                 replace(
-                    part(RolloutConfig, each.recipe.rollout),
+                    extract_config(RolloutConfig, each.recipe.rollout),
                     max_total_tokens=each.context or each.recipe.rollout.max_total_tokens,
                 ),
                 each.plays,
@@ -133,12 +133,12 @@ class Prepared:
             for each in self.all_policies
         ]
         unrewarded = frozenset(source for source, terms in self.task.terms.items() if not terms)
-        rollout, env = part(RolloutConfig, recipe.rollout), part(EnvConfig, recipe.env)
+        rollout, env = extract_config(RolloutConfig, recipe.rollout), extract_config(EnvConfig, recipe.env)
         return RolloutSpec(engines, rollout, env, recipe.run.seed, unrewarded)
 
     def learner_spec(self, paths: RunPaths, run_id: str, policy_index: int) -> LearnerSpec:
         recipe, run = self.recipe, self.recipe.run
-        learner, loss = part(LearnerConfig, recipe.learner), part(LossConfig, recipe.algorithm)
+        learner, loss = extract_config(LearnerConfig, recipe.learner), extract_config(LossConfig, recipe.algorithm)
         settings = Settings(learner, loss, self.steps, recipe.rollout.max_new_tokens)
         in_force = StepSettings(settings, self.objective, to_tree(recipe))
         return LearnerSpec(
@@ -159,7 +159,7 @@ class Prepared:
 
 def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Prepared:
     """`known` is the run.json of the run that this one continues. The cheapest checks come first."""
-    policies = cast(recipe)
+    policies = policy_recipes(recipe)
     for policy in policies:
         _check_extras(policy.recipe)
     datasets = load_sources(recipe.data)
@@ -194,7 +194,7 @@ def prepare(recipe: Recipe, say: Say, known: dict[str, Any] | None = None) -> Pr
     return Prepared(recipe, each[0].model, datasets, order, eval_sets, task, None, None, each[0].loop, policies=each)
 
 
-def _models(policy: Cast, known: dict[str, Any]) -> tuple[ModelSource, Chat, dict[str, Any]]:
+def _models(policy: PolicyRecipe, known: dict[str, Any]) -> tuple[ModelSource, Chat, dict[str, Any]]:
     """The policy's model and chat, and the fields of `Prepared` on the models that share its token ids."""
     recipe, own = policy.recipe, known.get("policies", {}).get(policy.name, known)
     model = model_source(recipe.model, own.get("model"))
@@ -210,9 +210,9 @@ def _models(policy: Cast, known: dict[str, Any]) -> tuple[ModelSource, Chat, dic
 
 
 def build_task(recipe: Recipe, datasets: list[Dataset]) -> Task:
-    policies = cast(recipe)
+    policies = policy_recipes(recipe)
     return Task.build(
-        part(EnvConfig, recipe.env),
+        extract_config(EnvConfig, recipe.env),
         {each.name: recipe.reward if each.reward is None else each.reward for each in datasets},
         {each.name: each.columns for each in datasets},
         [each.name for each in datasets if any(row.answer is not None for row in each)],
@@ -254,6 +254,8 @@ def _user_code(recipe: Recipe) -> tuple[UserCode | None, UserCode | None, UserCo
     advantage, objective, loop = (UserCode.read(spec) if names_code(spec) else None for spec in specs)
     if advantage:
         checked(advantage.load(), np.resize(np.array([0.0, 1.0]), recipe.algorithm.size_at(0)), str(advantage))
+    elif specs[0] not in ADVANTAGES:
+        raise OffbeatError(f"algorithm.advantage is {specs[0]!r}, which names no function. Write file.py:function.")
     if recipe.algorithm.custom_objective:
         from offbeat.learner.objectives import Loss
 
@@ -265,13 +267,12 @@ def _user_code(recipe: Recipe) -> tuple[UserCode | None, UserCode | None, UserCo
 
 def _eval_source(recipe: Recipe, name: str) -> tuple[Dataset, EvalSampling]:
     spec, key = recipe.eval.sets[name], f"eval.sets.{name}"
-    settings = vars(part(EvalSampling, recipe.eval))
+    settings = vars(extract_config(EvalSampling, recipe.eval))
     if isinstance(spec, dict):
         own = {each.name for each in fields(EvalSampling)}
         settings |= {each: value for each, value in spec.items() if each in own}
         spec = {each: value for each, value in spec.items() if each not in own}
-    sampling = structure(EvalSampling, settings, f"{key}.", "the recipe")
-    sampling.validate_sampling(key)
+    sampling = build_config(EvalSampling, settings, f"{key}.")
     dataset = load_source(name, spec, recipe.data)
     dataset.name = f"eval/{name}"  # apart from the training sources
     return dataset, sampling

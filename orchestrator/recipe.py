@@ -5,18 +5,17 @@ Input paths in a file are relative to that file. Those in overrides, and `run.di
 
 from __future__ import annotations
 
-import difflib
-import functools
+import contextlib
 import os
 import re
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, OmegaConf, StringNode
 from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
 from offbeat.envs.data import absolute
@@ -24,6 +23,7 @@ from offbeat.envs.rewards.spec import absolute_code
 from offbeat.envs.task import absolute_env, absolute_reward
 from offbeat.errors import OffbeatError, explain_os_errors
 from offbeat.orchestrator.schema import PRESETS, Recipe
+from offbeat.validation import check_keys, declared_keys, declared_type, validate
 
 T = TypeVar("T")
 Tree = dict[str, Any]
@@ -31,29 +31,29 @@ RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 
 BUILT_IN = Path(__file__).resolve().parents[1] / "recipes"
 _SHORT_FORMS = {"model": "name", "teacher": "name", "data": "train", "algorithm": "name"}  # `model: {name: x}`
-_TRUNCATIONS = ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_PROSE = ("system_prompt", "prompt_template")  # also inside a source, whose keys have no declared type
-_CONTAINERS: dict[Any, str] = {list: "a list, as in [a, b]", dict: "a mapping, as in {key: value}"}
-_OVERRIDES = "the command line"
+_PROMPT_KEYS = ("system_prompt", "prompt_template")  # also inside a source, whose keys have no declared type
+_SCALARS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}
+_COMMAND_LINE = "the command line"
 
 
 @explain_os_errors()
 def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
+    """Load a YAML file, a built-in name or a mapping, apply `key=value` overrides, and validate the result."""
     if isinstance(recipe, Mapping):
         tree, place, base, name = _copied(recipe), "the recipe", Path.cwd(), "recipe"
     else:
-        path = _find(os.fspath(recipe))
-        tree, place, base, name = _read(path), str(path), path.absolute().parent, path.stem
+        path = _find_recipe_file(os.fspath(recipe))
+        tree, place, base, name = _read_yaml(path), str(path), path.absolute().parent, path.stem
     tree = _expand(tree)
-    check_keys(tree, Recipe, "", place)
+    check_keys(Recipe, tree, "", place)
     changes = [_parse_override(text) for text in overrides]
     tree, values = _interpolate(tree, changes, place)
-    tree = _absolute(tree, base)
+    tree = _absolute_paths(tree, base)
     for (key, _), value in zip(changes, values, strict=True):
-        _assign(tree, key, value)
+        _apply_override(tree, key, value)
     tree = _expand(tree)
-    check_keys(tree, Recipe, "", _OVERRIDES)
-    tree = _absolute(tree, Path.cwd())
+    check_keys(Recipe, tree, "", _COMMAND_LINE)
+    tree = _absolute_paths(tree, Path.cwd())
 
     if not tree.get("model", {}).get("name"):  # where every policy names its own, the first stands for the recipe
         models = [entry.get("model") or {} for entry in _policies(tree)]
@@ -67,26 +67,35 @@ def load_recipe(recipe: RecipeLike, overrides: Sequence[str] = ()) -> Recipe:
     algorithm, run = tree.get("algorithm", {}), tree.setdefault("run", {})
     implied = {"correction": "ftis"} if tree.get("foreign", {}).get("model") else {}
     tree["algorithm"] = {**PRESETS.get(str(algorithm.get("name")), {}), **implied, **algorithm}
-    run["from_"] = run.pop("from", None)
     run["dir"] = os.path.abspath(os.path.expanduser(str(run.get("dir") or f"runs/{name}")))
-    loaded = structure(Recipe, tree, "", place, {key for key, _ in changes})
-    loaded.validate()
-    return loaded
+    overridden = tuple(f"{key}." for key, _ in changes)
+    return build_config(Recipe, tree, "", lambda key: _COMMAND_LINE if f"{key}.".startswith(overridden) else place)
 
 
-def structure(kind: type[T], tree: Tree, prefix: str, place: str, overridden: Sequence[str] | set[str] = ()) -> T:
-    """`tree` as a dataclass, every value checked against its field's type."""
-    try:
-        return typing.cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), _escaped(tree))))
-    except (OmegaConfBaseException, TypeError, ValueError) as error:
-        key = prefix + (getattr(error, "full_key", None) or _culprit(kind, tree))
-        place = _OVERRIDES if any(key.startswith(each) for each in overridden) else place
-        cause = str(error).partition("\n")[0].rstrip(".")
-        if wanted := _CONTAINERS.get(typing.get_origin(_hint(kind, key.removeprefix(prefix)))):
-            cause = f"it takes {wanted}"
-        raise OffbeatError(
-            f"{place}: {key} has a wrong value: {cause}. Correct it; docs/recipes.md lists the keys."
-        ) from None
+def build_config(kind: type[T], tree: Tree, prefix: str, place: Callable[[str], str] | str = "the recipe") -> T:
+    """Build and validate a recipe, or one of its sections, from values as the user wrote them."""
+    tree = _converted(kind, tree)
+    if isinstance(tree, dict) and (unset := OmegaConf.missing_keys(_escaped(tree))):
+        raise OffbeatError(f"{prefix}{min(unset)} is {MISSING}, which marks a missing value. Set it.")
+    return validate(kind, tree, prefix, place)
+
+
+def _converted(hint: Any, value: Any) -> Any:
+    """Convert scalars to their declared types by OmegaConf's rules: `${oc.env:STEPS}` is text, and serves as a number.
+
+    A key whose value is `???` keeps its default. What does not convert is left for validation to report.
+    """
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if isinstance(value, dict) and is_dataclass(hint):
+        return {key: _converted(declared_type(hint, str(key)), each) for key, each in value.items() if each != MISSING}
+    if isinstance(value, dict) and origin is dict:
+        return {key: _converted(inner[1], each) for key, each in value.items()}
+    if isinstance(value, list) and origin is list:
+        return [_converted(inner[0], each) for each in value]
+    if hint in _SCALARS:
+        with contextlib.suppress(OmegaConfBaseException, OverflowError):
+            return _SCALARS[hint]().validate_and_convert(value)
+    return value
 
 
 def _copied(value: Any) -> Any:
@@ -98,19 +107,8 @@ def _copied(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _culprit(kind: type, tree: Tree) -> str:
-    """OmegaConf does not name the key where a list stands for a mapping, or the other way round."""
-    for key, value in tree.items():
-        hint = _section(typing.get_type_hints(kind).get(key))
-        if is_dataclass(hint) and isinstance(value, dict):
-            if inner := _culprit(typing.cast(type, hint), value):
-                return f"{key}.{inner}"
-        elif (wanted := typing.get_origin(hint)) in (list, dict) and not isinstance(value, wanted):
-            return key
-    return ""
-
-
 def to_tree(recipe: Recipe) -> Tree:
+    """The recipe as nested dicts, under the keys that a user writes."""
     tree = asdict(recipe)
     tree["run"]["from"] = tree["run"].pop("from_")
     return tree
@@ -121,7 +119,7 @@ def to_yaml(recipe: Recipe) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML as people mean it: `1e-6` is a number, a date is text, and a key that is given twice is a mistake."""
+    """A YAML loader that reads `1e-6` as a number and a date as text, and refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -136,7 +134,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def _find(name: str) -> Path:
+def _find_recipe_file(name: str) -> Path:
     built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.yaml"))}
     if (path := Path(name).expanduser()).is_file():
         return path
@@ -145,7 +143,7 @@ def _find(name: str) -> Path:
     raise OffbeatError(f"{name}: no such recipe file. Give a YAML file, or a built-in name: {', '.join(built_in)}.")
 
 
-def _read(path: Path) -> Tree:
+def _read_yaml(path: Path) -> Tree:
     try:
         tree = _copied(yaml.load(path.read_bytes(), _Loader))  # an alias must not share what an override changes
     except yaml.MarkedYAMLError as error:
@@ -163,7 +161,7 @@ def _parse_override(text: str) -> tuple[str, Any]:
     if not equals or not key:
         raise OffbeatError(f"{text}: an override is written key=value, such as learner.lr=1e-6.")
     key = re.sub(r"\[(\d+)\]", r".\1", key.strip())
-    takes_text = _hint(Recipe, re.sub(r"^policies\.\w+\.", "", key)) in (str, str | None) or key.endswith(_PROSE)
+    takes_text = declared_type(Recipe, re.sub(r"^policies\.\w+\.", "", key)) is str or key.endswith(_PROMPT_KEYS)
     if takes_text and value not in ("null", "") and value[0] not in "'\"":
         return key, value  # YAML would read 2024_01 as a number, `no` as false, and prose with a colon as a mapping
     try:
@@ -176,20 +174,12 @@ def _parse_override(text: str) -> tuple[str, Any]:
         return key, value
 
 
-def _hint(kind: type, key: str) -> Any:
-    """The declared type of a dotted key, if it has one."""
-    hint: Any = kind
-    for name in key.split("."):
-        hint = _fields(hint).get(name) if isinstance(hint, type) and is_dataclass(hint) else None
-    return hint
-
-
-def _assign(tree: Tree, key: str, value: Any) -> None:
-    """A value replaces what was there, except that a mapping given for a whole section joins it."""
+def _apply_override(tree: Tree, key: str, value: Any) -> None:
+    """Apply one override. The value replaces what was there, but a mapping for a whole section is merged into it."""
     *parents, last = names = key.split(".")
     if parents[:1] == ["policies"] and len(parents) > 1 and isinstance(policies := tree.get("policies"), dict):
         if isinstance(entry := policies.get(parents[1]), dict):
-            return _assign(entry, ".".join(names[2:]), value)
+            return _apply_override(entry, ".".join(names[2:]), value)
         if parents[1] not in policies and names[2] not in ("model", "roles"):
             raise OffbeatError(f"{key}: there is no such policy. The policies are {', '.join(map(str, policies))}.")
     node: Any = tree
@@ -210,11 +200,11 @@ def _assign(tree: Tree, key: str, value: Any) -> None:
 
 
 def _expand(tree: Tree) -> Tree:
-    """Short forms written out, and empty sections left to their defaults."""
+    """Write out short forms such as `model: x`, and drop null sections so that they take their defaults."""
     tree = {
         key: {_SHORT_FORMS[key]: value} if key in _SHORT_FORMS and not isinstance(value, dict) else value
         for key, value in tree.items()
-        if value is not None or key not in _fields(Recipe)
+        if value is not None or key not in declared_keys(Recipe)
     }
     if isinstance(tree.get("foreign"), dict):
         tree["foreign"] = _expand(tree["foreign"])
@@ -231,53 +221,11 @@ def _policies(tree: Tree) -> list[Tree]:
     return [entry for entry in policies.values() if isinstance(entry, dict)] if isinstance(policies, dict) else []
 
 
-@functools.cache
-def _fields(kind: type) -> dict[str, Any]:
-    return {name.rstrip("_"): _section(hint) for name, hint in typing.get_type_hints(kind).items()}
-
-
-def _section(hint: Any) -> Any:
-    """An optional section's class, or any other type as it is."""
-    return next(filter(is_dataclass, typing.get_args(hint)), hint)
-
-
-def _all_keys(kind: type, prefix: str = "") -> Iterator[str]:
-    for name, hint in _fields(kind).items():
-        yield from _all_keys(hint, f"{prefix}{name}.") if is_dataclass(hint) else [prefix + name]  # type: ignore[arg-type]
-
-
-def check_keys(tree: Any, kind: type, prefix: str, place: str) -> None:
-    known = _fields(kind)
-    if not isinstance(tree, dict):
-        raise OffbeatError(f"{place}: {prefix[:-1]} is {tree!r}. Give a mapping; its keys are {', '.join(known)}.")
-    for name, value in tree.items():
-        if name not in known:
-            raise OffbeatError(f"{place}: unknown key {prefix}{name}. {_remedy(str(name), prefix, list(known))}")
-        if is_dataclass(known[name]):
-            check_keys(value, known[name], f"{prefix}{name}.", place)
-
-
-def _remedy(name: str, prefix: str, known: list[str]) -> str:
-    if prefix == "rollout." and name in _TRUNCATIONS:
-        return "Training samples by temperature alone, so that the learner sees the same distribution. Remove it."
-    everywhere = {key.rpartition(".")[2]: key for key in reversed(list(_all_keys(Recipe)))}
-    everywhere["learning_rate"] = "learner.lr"
-    near = difflib.get_close_matches(name, known, 1, 0.75)
-    elsewhere = difflib.get_close_matches(name, everywhere, 1, 0.85)
-    loosely = difflib.get_close_matches(name, known, 1, 0.5)
-    guesses = (
-        [prefix + each for each in near]
-        + [everywhere[each] for each in elsewhere]
-        + [prefix + each for each in loosely]
-    )
-    return f"Did you mean {guesses[0]}?" if guesses else f"The keys here are {', '.join(known)}."
-
-
 def _interpolate(tree: Tree, changes: list[tuple[str, Any]], place: str) -> tuple[Tree, list[Any]]:
-    """The file and the overrides, still apart, with `${...}` resolved against the two together."""
+    """Resolve `${...}` against the file with its overrides. They stay apart: their paths have different bases."""
     merged = _copied(tree)
     for key, value in changes:
-        _assign(merged, key, _copied(value))
+        _apply_override(merged, key, _copied(value))
     try:
         whole = OmegaConf.create({**merged, "<file>": tree, "<overrides>": [value for _, value in changes]})
         resolved: Any = OmegaConf.to_container(whole, resolve=True)
@@ -291,7 +239,7 @@ def _interpolate(tree: Tree, changes: list[tuple[str, Any]], place: str) -> tupl
 
 
 def _escaped(value: Any) -> Any:
-    """Resolved text, kept from being resolved again."""
+    """Escape `${` in resolved text, so that OmegaConf does not resolve it again."""
     if isinstance(value, dict):
         return {key: _escaped(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -299,8 +247,8 @@ def _escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _absolute(tree: Tree, base: Path) -> Tree:
-    """What is malformed is left as it is, for the checks to report."""
+def _absolute_paths(tree: Tree, base: Path) -> Tree:
+    """Make the recipe's paths absolute, from `base`. A malformed value is left for validation to report."""
 
     def change(section: str, key: str, convert: Any, within: Tree = tree) -> None:
         if isinstance(within.get(section), dict) and (value := within[section].get(key)) is not None:

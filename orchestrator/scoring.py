@@ -15,7 +15,7 @@ from offbeat.envs.worker import score_rows
 from offbeat.errors import OffbeatError, explain_os_errors
 from offbeat.orchestrator.preparation import build_task
 from offbeat.orchestrator.recipe import RecipeLike, load_recipe
-from offbeat.orchestrator.schema import Recipe, part
+from offbeat.orchestrator.schema import Recipe, extract_config
 
 
 def score(recipe: RecipeLike, file: str, overrides: Sequence[str] = ()) -> Iterator[dict[str, Any]]:
@@ -45,7 +45,7 @@ def _completions(recipe: Recipe, path: str) -> Dataset:
     records = list(read_files(path, {}, Shape(prompt_key="completion")))
     if not records:
         raise OffbeatError(f"{path}: holds no rows. Add some, each with a `completion`.")
-    shape = part(Shape, recipe.data)
+    shape = extract_config(Shape, recipe.data)
     columns = {plain_name(str(key)) for *_, row in records if isinstance(row, dict) for key in row}
     if not columns & {name.partition(".")[0] for name in shape.prompt_columns()}:
         shape = Shape(answer_key=shape.answer_key, prompt_template="")

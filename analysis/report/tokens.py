@@ -11,7 +11,7 @@ from typing import Any
 from offbeat.errors import OffbeatError
 from offbeat.experience.records import FOREIGN
 from offbeat.models.source import fingerprint, resolve
-from offbeat.orchestrator.policies import cast
+from offbeat.orchestrator.policies import policy_recipes
 from offbeat.orchestrator.run_folder import RunFolder
 from offbeat.storage.paths import POLICY
 
@@ -25,7 +25,7 @@ def find_decoders(run: RunFolder, shown: Mapping[str, RunFolder], model: str | N
     """The tokenizers that can be found, by policy name. Frozen policies too, since evaluations have their rows."""
     decoders = {name: _load(resolve(own.source_model(model))) for name, own in shown.items() if model}
     identity = run.read_identity() or {}
-    for policy in cast(run.read_recipe()):
+    for policy in policy_recipes(run.read_recipe()):
         name = identity.get("policy", {}).get("name", policy.name)  # a policy's folder may be copied out of its run
         known = identity.get("policies", {}).get(name, identity)["model"]
         if name not in decoders and (found := _find(run.of(policy.name).model, policy.recipe.model.name, known)):

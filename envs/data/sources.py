@@ -5,9 +5,7 @@ A source's name goes into seeds and the log, so no default name depends on a fol
 
 from __future__ import annotations
 
-import difflib
 import glob
-import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,25 +19,25 @@ from offbeat.envs.data.readers import FORMATS, hub_parts, is_pattern, read_files
 from offbeat.envs.data.shape import TEMPLATE_PARTS, Shape
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.usercode import names_code
+from offbeat.validation import Config, PositiveFloat, validate
 
 HUB, GYM = "hub:", "reasoning-gym:"
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Config):
     path: str
     name: str | None = None
-    weight: float = 1.0
+    weight: PositiveFloat = 1.0
     reward: Any = None
     prompt_key: str | None = None  # for this and the next three, None takes `data`'s value and "" turns it off
     answer_key: str | None = None
     system_prompt: str | None = None
     prompt_template: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: dict[Any, Any] = field(default_factory=dict)
 
 
 def load_sources(config: DataConfig) -> list[Dataset]:
-    config.validate()
     if _is_list(config.train):
         sources = [_parse(spec, f"data.train[{index}]") for index, spec in enumerate(config.train)]
     else:
@@ -90,18 +88,8 @@ def _is_list(spec: Any) -> bool:
 
 def _parse(spec: Any, key: str) -> Source:
     given = {name: value for name, value in spec.items() if value is not None} if isinstance(spec, Mapping) else {}
-    known = [each.name for each in fields(Source)]
-    for name, value in given.items():
-        if name not in known:
-            nearest = difflib.get_close_matches(str(name), known, 1)
-            remedy = f"Did you mean {nearest[0]}?" if nearest else f"A source takes {', '.join(known)}."
-            raise TaskError(f"{key}.{name}: unknown key. {remedy}")
-        if name == "weight":
-            if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-                raise TaskError(f"{key}.weight: {value!r} is out of range. Use a number above 0.")
-        elif name != "reward" and not isinstance(value, Mapping if name == "options" else str):
-            raise TaskError(f"{key}.{name}: {value!r} is not {'a mapping' if name == 'options' else 'text'}. Fix it.")
-    source = Source(spec) if isinstance(spec, str) else Source(**{"path": "", **given})
+    given = {"path": spec if isinstance(spec, str) else "", **given}
+    source = validate(Source, given, f"{key}.", error=TaskError)
     if not source.path:
         raise TaskError(f"{key}: {spec!r} names no data. Give a path, or a mapping with `path`.")
     if "://" in source.path:
@@ -139,7 +127,7 @@ def _load(name: str, source: Source, config: DataConfig, evaluation: bool) -> Da
         records = read_function(path, options)
     else:
         records = read_files(os.path.expanduser(path), options, shape)
-    dataset = Dataset(name, records, shape, float(source.weight), reward)
+    dataset = Dataset(name, records, shape, source.weight, reward)
     if not len(dataset):
         raise TaskError(f"{path}: holds no rows. Add some, or name other data.")
     return dataset

@@ -13,13 +13,15 @@ import math
 import re
 import reprlib
 from collections.abc import Collection
-from typing import Any
+from typing import Annotated, Any
 
 from offbeat.envs.calling import one_line
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.pool import Pool
 from offbeat.envs.protocol import Attempt, Row, TaskError
+from offbeat.validation import Allowed, Config
 
+Seconds = Annotated[float, Allowed("a finite number of seconds, 0.001 or more", ge=0.001)]
 Values = dict[str, float]  # the reward under "score", and extras to log. Without "score", the reward does not apply
 
 # pandas writes an array in a cell as `['a' 'b']`, and one inside a mapping as `array(['a', 'b'], dtype=object)`.
@@ -33,8 +35,8 @@ class UnusableRow(TaskError):
     """A row cannot be scored, whatever the reply. Cause and remedy: whoever knows the row's place adds it."""
 
 
-class Reward:
-    """The arguments of a built-in reward's constructor are its options. It is picklable until it is first used."""
+class Reward(Config):
+    """A built-in reward is a dataclass whose fields are its options. It is picklable until it is first used."""
 
     needs_answer = False
 
@@ -126,12 +128,3 @@ def finite(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError, RuntimeError):
         return None
     return number if math.isfinite(number) else None
-
-
-def option(name: str, value: Any, kind: type, least: float | None = None) -> Any:
-    """`value`, if it has the type and is in range."""
-    fits = isinstance(value, (int, float) if kind is float else kind) and isinstance(value, bool) == (kind is bool)
-    if not fits or (least is not None and not least <= value < math.inf):
-        wanted = {bool: "true or false", int: "a whole number", float: "a number", str: "text", dict: "a mapping"}[kind]
-        raise TaskError(f"options.{name} is {value!r}. Use {wanted}{'' if least is None else f', {least:g} or more'}.")
-    return value

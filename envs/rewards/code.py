@@ -14,14 +14,16 @@ import math
 import re
 import textwrap
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.pool import Pool
 from offbeat.envs.protocol import Attempt, Row, TaskError
-from offbeat.envs.rewards.base import Reward, Values, option
+from offbeat.envs.rewards.base import Reward, Seconds, Values
 from offbeat.envs.rewards.code_tests import TEST_COLUMNS, Calls, StdinCase, read_tests
 from offbeat.envs.sandbox import Result, Sandbox
+from offbeat.validation import Allowed
 
 PRELUDE = "from typing import *"  # LeetCode's starter code uses `List` without importing it
 TOLERANCE = 1e-9  # relative or absolute, where a function should return a float
@@ -59,11 +61,14 @@ def _pieces(code: str, entry: str, stub: Any) -> list[str]:
     return [stub, code]  # the prompt has imports, and functions that the tests use
 
 
+@dataclass(eq=False)
 class Code(Reward):
-    def __init__(self, timeout: float = 10.0, memory_mb: int = 1024, tests_key: str = "") -> None:
-        self.timeout = option("timeout", timeout, float, 0.001)
-        self.memory_mb = option("memory_mb", memory_mb, int, 64)
-        self.columns = (tests_key,) if option("tests_key", tests_key, str) else TEST_COLUMNS
+    timeout: Seconds = 10.0
+    memory_mb: Annotated[int, Allowed("a whole number, 64 or more", ge=64)] = 1024
+    tests_key: str = ""
+
+    def __post_init__(self) -> None:
+        self.columns = (self.tests_key,) if self.tests_key else TEST_COLUMNS
         self._slots: asyncio.Semaphore | None = None
 
     def _sandbox(self, env: EnvConfig) -> Sandbox:

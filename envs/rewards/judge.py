@@ -15,6 +15,7 @@ import re
 import secrets
 import time
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,9 +23,10 @@ from offbeat.envs.calling import one_line
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.pool import Pool
 from offbeat.envs.protocol import Attempt, TaskError
-from offbeat.envs.rewards.base import Reward, Values, option
+from offbeat.envs.rewards.base import Reward, Seconds, Values
 from offbeat.models.messages import Message
 from offbeat.models.thinking import split_thinking
+from offbeat.validation import NonNegativeInt, PositiveInt, validate
 
 RUBRIC = "Grade how correct and helpful the response is. If there is a reference answer, it is right."
 LONGEST_PAUSE = 120.0  # seconds; a Retry-After beyond this would outlast most episodes
@@ -37,20 +39,20 @@ class _Retry(Exception):
         self.after = after
 
 
+@dataclass(eq=False)
 class Judge(Reward):
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        rubric: str = RUBRIC,
-        api_key_env: str = "",
-        concurrency: int = 16,
-        retries: int = 4,
-        timeout: float = 120.0,
-        request: dict[str, Any] | None = None,
-    ) -> None:
+    url: str
+    model: str
+    rubric: str = RUBRIC
+    api_key_env: str = ""
+    concurrency: PositiveInt = 16
+    retries: NonNegativeInt = 4
+    timeout: Seconds = 120.0
+    request: Any = None  # more fields of the request's body
+
+    def __post_init__(self) -> None:
         try:
-            address = urlsplit(option("url", url, str))
+            address = urlsplit(self.url)
             usable = address.scheme in ("http", "https") and address.hostname and address.port != 0
         except ValueError:
             usable = False
@@ -60,11 +62,7 @@ class Judge(Reward):
             raise TaskError("options.url holds a password, which the run would store. Use options.api_key_env.")
         path = address.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.url = address._replace(path=path).geturl()
-        self.model, self.rubric = option("model", model, str), option("rubric", rubric, str)
-        self.api_key_env = option("api_key_env", api_key_env, str)
-        self.concurrency, self.retries = option("concurrency", concurrency, int, 1), option("retries", retries, int, 0)
-        self.timeout = option("timeout", timeout, float, 0.001)
-        self.request = option("request", request or {}, dict)
+        self.request = validate(dict, self.request or {}, "options.request", error=TaskError)
         self._client: tuple[Any, asyncio.Semaphore] | None = None
         self._resume = 0.0  # after a Retry-After, every request waits until this time
 

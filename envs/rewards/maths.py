@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from offbeat.envs.config import EnvConfig
 from offbeat.envs.pool import Pool
 from offbeat.envs.protocol import Attempt, Row
 from offbeat.envs.rewards.answers import LONGEST, announced, marked
-from offbeat.envs.rewards.base import Reward, Values, accepted_answers, option
+from offbeat.envs.rewards.base import Reward, Values, accepted_answers
 
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALE = "|".join(_SCALES)
@@ -149,11 +149,10 @@ def _plainly_equal(gold: str, answer: str) -> bool | None:
     return a == b or a / (100 if gold.endswith("%") else 1) == b / (100 if answer.endswith("%") else 1)
 
 
+@dataclass(eq=False)
 class Math(Reward):
     needs_answer = True
-
-    def __init__(self, strict: bool = False) -> None:
-        self.strict = option("strict", strict, bool)
+    strict: bool = False
 
     def check_row(self, row: Row) -> None:
         accepted_answers(row, as_text=False)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offbeat.envs.calling import Wants, plain, suggest
+from offbeat.envs.calling import plain, suggest
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.rewards.base import Reward, finite
 from offbeat.envs.rewards.code import Code
@@ -17,8 +16,9 @@ from offbeat.envs.rewards.maths import Math
 from offbeat.envs.rewards.text import Exact, ReasoningGym, Regex
 from offbeat.envs.rewards.user import UserReward
 from offbeat.envs.usercode import UserCode, names_code
+from offbeat.validation import validate
 
-BUILT_IN: dict[str, Callable[..., Reward]] = {
+BUILT_IN: dict[str, type[Reward]] = {
     "math": Math,
     "exact": Exact,
     "regex": Regex,
@@ -76,13 +76,9 @@ def _read_term(key: str, item: Any, taken: list[str]) -> Term:
     return Term(label, weight, reward)
 
 
-def _built_in(place: str, kind: Callable[..., Reward], options: dict[str, Any]) -> Reward:
-    wants = Wants.of(kind, place)
-    wants.check_options(place, options)
-    if missing := [name for name in wants.required if name not in options]:
-        raise TaskError(f"{place} needs settings that have no default. Set options.{' and options.'.join(missing)}.")
+def _built_in(place: str, kind: type[Reward], options: dict[str, Any]) -> Reward:
     try:
-        return kind(**options)
+        return validate(kind, options, "options.", error=TaskError)
     except TaskError as error:
         raise TaskError(f"{place}: {error}") from None
 

@@ -6,22 +6,22 @@ import importlib.util
 import json
 import re
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.pool import Pool
 from offbeat.envs.protocol import Attempt, Row, TaskError
 from offbeat.envs.rewards.answers import announced, boxed, marked, tagged
-from offbeat.envs.rewards.base import Reward, Values, accepted_answers, finite, option
+from offbeat.envs.rewards.base import Reward, Values, accepted_answers, finite
 
 
+@dataclass(eq=False)
 class Exact(Reward):
     """The final text, or the answer marked in it, is the row's answer, apart from runs of white space."""
 
     needs_answer = True
-
-    def __init__(self, ignore_case: bool = False) -> None:
-        self.ignore_case = option("ignore_case", ignore_case, bool)
+    ignore_case: bool = False
 
     def check_row(self, row: Row) -> None:
         accepted_answers(row)
@@ -39,13 +39,16 @@ class Exact(Reward):
         return " ".join((text.casefold() if self.ignore_case else text).split())
 
 
+@dataclass(eq=False)
 class Regex(Reward):
     """The reply, thinking included, matches a pattern. The search runs in the pool, as it may backtrack for ever."""
 
-    def __init__(self, pattern: str, full: bool = False) -> None:
-        self.full = option("full", full, bool)
+    pattern: str
+    full: bool = False
+
+    def __post_init__(self) -> None:
         try:
-            self.pattern = re.compile(option("pattern", pattern, str), re.DOTALL)
+            self._regex = re.compile(self.pattern, re.DOTALL)
         except re.error as error:
             raise TaskError(f"options.pattern is not a regular expression ({error}). Correct it.") from None
 
@@ -56,9 +59,10 @@ class Regex(Reward):
         return {"score": float(await pool.call(self, attempt.reply.text, timeout=env.reward_timeout))}
 
     def load(self) -> Callable[[str], bool]:
-        return lambda text: bool(self.pattern.fullmatch(text.strip()) if self.full else self.pattern.search(text))
+        return lambda text: bool(self._regex.fullmatch(text.strip()) if self.full else self._regex.search(text))
 
 
+@dataclass(eq=False)
 class ReasoningGym(Reward):
     """The task's own `score_answer`, on the marked answer or else on the whole final text."""
 

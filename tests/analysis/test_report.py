@@ -22,7 +22,7 @@ from offbeat.experience.log import Commit, Log, write_table
 from offbeat.experience.records import DropReason, Episode, Group, Outcome, Prompt, Segment, Turn
 from offbeat.experience.schema import to_table
 from offbeat.models.source import fingerprint
-from offbeat.orchestrator.policies import cast
+from offbeat.orchestrator.policies import policy_recipes
 from offbeat.orchestrator.recipe import load_recipe, to_yaml
 from tests.runs import write_lines
 
@@ -115,7 +115,7 @@ def several_run(folder):
     recipe = load_recipe(run / "recipe.yaml", [f"policies={json.dumps(entries)}"])
     (run / "recipe.yaml").write_text(to_yaml(recipe))
     identity, known = json.loads((run / "run.json").read_text()), {}
-    for policy in cast(recipe):
+    for policy in policy_recipes(recipe):
         source = policy.recipe.model.name
         model = {"name": source, "revision": None, "fingerprint": fingerprint(Path(source))}
         known[policy.name] = {"frozen": policy.frozen, "model": model}

@@ -21,7 +21,7 @@ from benchmarks.gpu_check.workload import Workload
 from offbeat.learner.learner import COMPUTE
 from offbeat.learner.packing import Tree
 
-ABSENT = ["ray", "vllm", "omegaconf", "zstandard", "math_verify"]
+ABSENT = ["ray", "vllm", "omegaconf", "pydantic", "pydantic_core", "zstandard", "math_verify"]
 FAULTY = """
 import os, subprocess, sys, time
 

@@ -8,6 +8,8 @@ from offbeat.envs.config import DataConfig
 from offbeat.envs.data import absolute, load_source, load_sources
 from offbeat.envs.data.readers import hub_parts
 from offbeat.envs.protocol import Row, TaskError
+from offbeat.errors import OffbeatError
+from offbeat.orchestrator.recipe import load_recipe
 
 
 def write(path, *rows):
@@ -59,10 +61,10 @@ def test_prompt_and_answer_are_found_and_the_columns_kept(tmp_path, columns, set
         ({"answer_key": "gold"}, "line 1: no column `gold` (found: question)"),
         ({"prompt_template": "{questoin}"}, "no value for {questoin}"),
         ({"prompt_template": "Solve it."}, "every row the same prompt"),
-        ({"wieght": 2}, "data.train[0].wieght: unknown key. Did you mean weight?"),
-        ({"weight": 0}, "weight: 0 is out of range"),
-        ({"weight": float("nan")}, "weight: nan is out of range"),
-        ({"name": 3}, "name: 3 is not text"),
+        ({"wieght": 2}, "unknown key data.train[0].wieght. Did you mean data.train[0].weight?"),
+        ({"weight": 0}, "weight is 0. Give a finite number above 0"),
+        ({"weight": float("nan")}, "weight is nan. Give a finite number above 0"),
+        ({"name": 3}, "name is 3. Give text"),
         ({"options": {"size": 3}}, "options.size is unknown"),
         ({"options": {"encoding": "martian"}}, "no text encoding named 'martian'"),
         ({"path": None}, "names no data"),
@@ -82,8 +84,8 @@ def test_a_bad_source_is_refused(tmp_path, source, message):
     ("key", "value"), [("train", []), ("epochs", 0), ("max_prompt_tokens", 0), ("on_long_prompt", "cut")]
 )
 def test_a_setting_out_of_range_is_named(key, value):
-    with pytest.raises(TaskError, match=rf"^data\.{key}: "):
-        DataConfig(**{"train": "a.jsonl", key: value}).validate()
+    with pytest.raises(OffbeatError, match=rf"^the recipe: data\.{key} is "):
+        load_recipe({"model": "a/b", "data": {"train": "a.jsonl", key: value}})
 
 
 def test_each_source_of_a_mixture_has_its_own_name_weight_reward_and_settings(tmp_path):

@@ -200,7 +200,7 @@ def test_reasoning_gym_scores_with_the_task_s_own_rule():
         (["math", 3], r"reward\[1\] is 3"),
         ({"name": "math", "wieght": 2}, "reward.wieght is unknown .did you mean `weight`"),
         ({"name": "math", "weight": float("nan")}, "reward.weight is nan"),
-        ({"name": "math", "options": {"strct": True}}, "did you mean `strict`"),
+        ({"name": "math", "options": {"strct": True}}, "Did you mean options.strict"),
         ({"name": "math", "options": {"strict": "no"}}, "options.strict is 'no'"),
         ({"name": "code", "options": {"timeout": float("nan")}}, "options.timeout is nan"),
         ({"name": "regex", "options": {"pattern": "("}}, "not a regular expression"),
@@ -235,7 +235,7 @@ def test_what_no_column_supplies_is_refused_with_the_columns_found(tmp_path):
 def test_settings_out_of_range_are_refused(key):
     for value in (0, -1, float("nan")):
         with pytest.raises(TaskError, match=f"env.{key}"):
-            EnvConfig(**{key: value}).validate()
+            build("math", **{key: value})
 
 
 def test_a_task_carries_its_files_and_knows_them_by_content(tmp_path):

@@ -1,51 +1,53 @@
-import dataclasses
 import math
 import subprocess
 import sys
 
 import pytest
-from omegaconf import OmegaConf
 
-from offbeat.learner.config import LearnerConfig, LearnerError, LossConfig, Settings
+from offbeat.errors import OffbeatError
+from offbeat.learner.config import LearnerConfig, LossConfig, Settings
+from offbeat.orchestrator.recipe import load_recipe
+from offbeat.validation import declared_keys
 
 SECTIONS = {"learner": LearnerConfig, "algorithm": LossConfig}
 NUMBERS = [
-    (section, field.name)
+    (section, key)
     for section, kind in SECTIONS.items()
-    for field in dataclasses.fields(kind)
-    if field.type.startswith(("float", "int"))
+    for key, hint in declared_keys(kind).items()
+    if hint in (float, int)
 ]
+MINIMAL = {"model": "a/b", "data": "train.jsonl", "reward": "math"}
 
 
 @pytest.mark.parametrize(("section", "key"), NUMBERS)
 def test_every_number_out_of_range_is_refused_by_name(section, key):
     for value in (-1, math.nan, math.inf):
-        with pytest.raises(LearnerError, match=rf"{section}\.{key} is"):
-            SECTIONS[section](**{key: value}).validate()
+        with pytest.raises(OffbeatError, match=rf"{section}\.{key} is"):
+            load_recipe(MINIMAL | {section: {key: value}})
 
 
 @pytest.mark.parametrize(
-    ("config", "message"),
+    ("override", "message"),
     [
-        (LossConfig(objective="pppo"), "ppo, cispo, gspo or file.py:function"),
-        (LossConfig(correction="is"), "algorithm.correction"),
-        (LearnerConfig(optimizer_options={"beta": [0.9, 0.9]}), "Did you mean betas"),
-        (LearnerConfig(optimizer_options={"betas": [0.9, 1.0]}), "optimizer_options.betas is"),
-        (LearnerConfig(optimizer_options={"eps": "small"}), "optimizer_options.eps is"),
-        (LearnerConfig(optimizer_options={"momentum": 0.9}), "not an option of adamw"),
-        (LearnerConfig(optimizer_options={"lr": 0.1}), "Set learner.lr"),
+        ("algorithm.objective=pppo", "ppo, cispo, gspo or file.py:function"),
+        ("algorithm.correction=is", "algorithm.correction"),
+        ("learner.optimizer_options.beta=[0.9, 0.9]", "Did you mean learner.optimizer_options.betas"),
+        ("learner.optimizer_options.betas=[0.9, 1.0]", "optimizer_options.betas is"),
+        ("learner.optimizer_options.eps=small", "optimizer_options.eps is"),
+        ("learner.optimizer_options.momentum=0.9", "not an option of adamw"),
+        ("learner.optimizer_options.lr=0.1", "Set learner.lr"),
     ],
 )
-def test_a_wrong_choice_gets_the_right_ones(config, message):
-    with pytest.raises(LearnerError, match=message):
-        config.validate()
+def test_a_wrong_choice_gets_the_right_ones(override, message):
+    with pytest.raises(OffbeatError, match=message):
+        load_recipe(MINIMAL, [override])
 
 
 def test_overrides_load_through_omegaconf():
-    overrides = OmegaConf.from_dotlist(["lr=0", "optimizer=muon", "optimizer_options={eps: 1e-6, betas: [0, 0.9]}"])
-    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(LearnerConfig), overrides))
-    config.validate()
-    OmegaConf.to_object(OmegaConf.structured(LossConfig(objective="mine.py:f"))).validate()
+    options = "learner.optimizer_options={eps: 1e-6, betas: [0, 0.9]}"
+    config = load_recipe(MINIMAL, ["learner.lr=0", "learner.optimizer=muon", options]).learner
+    for objective in ("/mine.py:f", "mine.losses:f"):
+        assert load_recipe(MINIMAL, [f"algorithm.objective={objective}"]).algorithm.objective == objective
     assert (config.lr, config.optimizer_options) == (0, {"eps": 1e-6, "betas": [0, 0.9]})
 
 
@@ -62,6 +64,7 @@ def test_schedules(schedule, rates):
     assert [settings.learning_rate(step) for step in range(7)] == pytest.approx(rates)
 
 
-def test_settings_and_checkpoint_folders_need_no_torch():
-    code = "import sys, learner.config, learner.checkpoints; sys.exit('torch' in sys.modules)"
+def test_settings_and_checkpoint_folders_need_neither_torch_nor_pydantic():
+    code = "import sys, offbeat.learner.config, offbeat.learner.checkpoints\n"
+    code += "sys.exit('torch' in sys.modules or 'pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

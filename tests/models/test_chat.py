@@ -1,8 +1,10 @@
 import pytest
 
+from offbeat.errors import OffbeatError
 from offbeat.models.chat import Chat
 from offbeat.models.config import ModelConfig, ModelError
-from offbeat.rollout.config import RolloutConfig, RolloutError
+from offbeat.rollout.config import RolloutConfig
+from offbeat.validation import validate
 from tests.rollout.scenes import ERASING, chat_folder, ids, tiny_chat
 from tests.tiny import EOS, TEMPLATE, tiny_tokenizer
 
@@ -173,6 +175,6 @@ def test_a_real_template_extended_turn_by_turn_equals_it_rendered_whole():
     ],
 )
 def test_a_setting_out_of_range_is_named(key, value):
-    RolloutConfig().validate()
-    with pytest.raises(RolloutError, match=rf"^rollout\.{key}: "):
-        RolloutConfig(**{key: value}).validate()
+    assert validate(RolloutConfig, vars(RolloutConfig())) == RolloutConfig()
+    with pytest.raises(OffbeatError, match=rf"^rollout\.{key} is "):
+        validate(RolloutConfig, {key: value}, "rollout.")

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import offbeat
 from offbeat.orchestrator.commands import check
-from offbeat.orchestrator.policies import cast
+from offbeat.orchestrator.policies import policy_recipes
 from offbeat.orchestrator.recipe import load_recipe
 from tests.runs import episodes, read_lines, write_recipe
 from tests.tiny import plain_logprobs, tiny_model, tiny_tokenizer
@@ -59,17 +59,17 @@ def table(tmp_path, model_folder, other_tokens):
     ("override", "message"),
     [
         ("policies.critik.steps=1", "no such policy. The policies are player, critic, referee"),
-        ("policies.critic.lerner.lr=1", "policies.critic has the unknown key lerner"),
+        ("policies.critic.lerner.lr=1", "unknown key policies.critic.lerner. Did you mean policies.critic.learner"),
         ("policies.critic.learner.lrr=1", "Did you mean policies.critic.learner.lr"),
-        ("policies.critic.learner.lr=-1", "policies.critic: learner.lr is -1"),
-        ("policies.critic.learner.lr=fast", "policies.critic.learner.lr has a wrong value"),
+        ("policies.critic.learner.lr=-1", "policies.critic.learner.lr is -1"),
+        ("policies.critic.learner.lr=fast", "policies.critic.learner.lr is 'fast'"),
         ("policies.critic.algorithm.group_size=2", "is the same for all policies"),
         ("policies.critic.rollout.temperature=2", "is the same for all policies"),
         ("policies.critic.roles=[white]", "the role white is given twice"),
         ("policies.critic.model=./nowhere", "nowhere"),
         ("policies.a/b.roles=[x]", "a name is a letter"),
         ("policies.critic=3", "policies.critic is 3"),
-        ("policies=[a]", "policies has a wrong value"),
+        ("policies=[a]", r"policies is \['a'\]. Give a mapping"),
         ("env.name=null", "nothing says which of"),
     ],
 )
@@ -79,9 +79,8 @@ def test_a_wrong_policy_is_refused_by_name(table, override, message):
 
 
 def test_a_policy_with_its_own_model_keeps_the_recipes_lora_and_template_settings(table):
-    critic = cast(load_recipe(table, ["model.lora.rank=4", "model.template_kwargs.x=1", "model.revision=old"]))[
-        1
-    ].recipe
+    recipe = load_recipe(table, ["model.lora.rank=4", "model.template_kwargs.x=1", "model.revision=old"])
+    critic = policy_recipes(recipe)[1].recipe
     assert (critic.model.lora.rank, critic.model.template_kwargs, critic.model.revision) == (4, {"x": 1}, None)
 
 

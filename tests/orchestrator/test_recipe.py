@@ -30,16 +30,16 @@ def load(tmp_path, monkeypatch):
         ("max_staleness: 0", [], r"Did you mean algorithm.max_staleness\?"),
         ("learner: {learning_rate: 1e-6}", [], r"Did you mean learner.lr\?"),
         ("lerner: {lr: 1}", [], r"Did you mean learner\?"),
-        ("learner: {lr: fast}", [], "first.yaml: learner.lr has a wrong value.*fast"),
-        ("", ["run.steps=1.5"], "command line: run.steps has a wrong value"),
-        ("", ["learner.lr=null"], "learner.lr has a wrong value"),
+        ("learner: {lr: fast}", [], "first.yaml: learner.lr is 'fast'. Give a finite number, 0 or more"),
+        ("", ["run.steps=1.5"], "command line: run.steps is 1.5. Give a whole number"),
+        ("", ["learner.lr=null"], "learner.lr is None. Give a finite number"),
         ("", ["learner.lr=.nan"], "learner.lr is nan"),
-        ("", ["learner.lr=[1]"], "learner.lr has a wrong value"),
-        ("", ["rollout.stop=END"], "rollout.stop has a wrong value"),
-        ("", ["rollout.engine_options=[1]"], "rollout.engine_options has a wrong value"),
-        ("", ["rollout.engine=sglang"], "rollout.engine has a wrong value.*vllm"),
+        ("", ["learner.lr=[1]"], r"learner.lr is \[1\]. Give a finite number"),
+        ("", ["rollout.stop=END"], "rollout.stop is 'END'. Give a list"),
+        ("", ["rollout.engine_options=[1]"], r"rollout.engine_options is \[1\]. Give a mapping"),
+        ("", ["rollout.engine=sglang"], "rollout.engine is 'sglang'.*vllm"),
         ("", ["rollout.top_p=0.9"], "temperature alone"),
-        ("", ["algorithm.name=ppo2"], "algorithm.name has a wrong value.*grpo"),
+        ("", ["algorithm.name=ppo2"], "algorithm.name is 'ppo2'.*grpo"),
         ("", ["algorithm.groups_per_step=0"], "algorithm.groups_per_step is 0"),
         ("", ["rollout.workers={min: 3, max: 2}"], "rollout.workers is"),
         ("", ["learner.workers=two"], "learner.workers is 'two'"),
@@ -50,17 +50,42 @@ def load(tmp_path, monkeypatch):
         ("learner: 3", [], "learner is 3. Give a mapping"),
         ("", ["learner=3"], "learner is 3. Give a mapping"),
         ("learner: {lr: 1}", ["learner=3"], "learner is 3. Give a mapping"),
-        ("", ["env.tools=a.py:f"], "env.tools has a wrong value: it takes a list"),
-        ("", ["run.steps=0x_"], "run.steps has a wrong value"),
+        ("", ["env.tools=a.py:f"], "env.tools is '.*a.py:f'. Give a list"),
+        ("", ["run.steps=0x_"], "run.steps is '0x_'. Give a whole number"),
         ("run: {steps: 1, steps: 2}", [], "line 4: .*`steps` is given twice"),
         ("run: {steps: [}", [], "line 4: not valid YAML"),
         ("", ["data.system_prompt=Pay ${price}"], r"write `\\\$\{`"),
         ("model: {name: a/b}", [], "data.train is missing"),
+        ("model: '???'\ndata: a.jsonl", [], "model.name is missing. Set model.name"),
+        ("rollout: {engine_options: {dtype: '???'}}", [], "rollout.engine_options.dtype is .*marks a missing value"),
+        ("run: {steps: true}", [], "first.yaml: run.steps is True"),
+        ("run: {steps: 2.0}", [], "first.yaml: run.steps is 2.0"),
+        ("run: {from_: x}", [], r"unknown key run.from_. Did you mean run.from\?"),
+        ("run: {1: x}", [], "unknown key run.1. The keys here are dir, steps"),
+        ("algorithm: {group_size_schedule: {-1: 4}}", [], "algorithm.group_size_schedule has the key -1"),
+        ("algorithm: {group_size: 0}", ["algorithm.group_size_schedule={}"], "first.yaml: algorithm.group_size is 0"),
+        ("", ["algorithm.updates_per_step=5"], "command line: algorithm.updates_per_step is above"),
+        ("", ["algorithm.advantage=mine"], "algorithm.advantage is 'mine'. Give normalised, .* or file.py:function"),
+        ("", ["learner.workers={min: 1, max: 2}"], "learner.workers is"),
+        ("", ["rollout.workers={min: 1}"], "rollout.workers is"),
+        ("", ["store.resources.CPU=1"], "store.resources.CPU is not a custom resource"),
+        ("", ["env.resources.GPU=1"], "env.resources.GPU is not a custom resource"),
+        ("", ["learner.gpus=1.5"], "learner.gpus is 1.5. Give a whole number, or a fraction"),
+        ("", ["env.options.level=1"], "env.options is set, but there is no environment"),
+        ("", ["teacher={name: a/c, lora: {rank: 4}}"], "teacher is frozen"),
     ],
 )
 def test_a_mistake_is_refused_by_name(load, text, overrides, message):
     with pytest.raises(OffbeatError, match=message):
         load(text, *overrides)
+
+
+def test_scalars_are_converted_to_the_declared_type(load, monkeypatch):
+    monkeypatch.setenv("STEPS", "7")
+    text = "run: {steps: '${oc.env:STEPS}'}\nlearner: {lr: '1e-6', stream: 'no'}\nrollout: {stop: [1], temperature: 2}"
+    recipe = load(text, "weight_sync.keep_gb=.inf")
+    values = recipe.run.steps, recipe.learner.lr, recipe.learner.stream, recipe.rollout.stop, recipe.rollout.temperature
+    assert repr((*values, recipe.weight_sync.keep_gb)) == "(7, 1e-06, False, ['1'], 2.0, inf)"
 
 
 def test_exponents_without_a_dot_are_numbers_also_in_free_form_options(load):

@@ -1,13 +1,18 @@
 import math
+from dataclasses import asdict
 
 import pytest
 
+from offbeat.errors import OffbeatError
 from offbeat.models.config import LoraConfig, ModelConfig
-from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
+from offbeat.orchestrator.recipe import load_recipe
+from offbeat.validation import validate
+from offbeat.weight_sync.config import WeightSyncConfig
 
 
 def test_defaults_are_valid():
-    assert ModelConfig("x").validate() is WeightSyncConfig().validate() is None
+    assert validate(ModelConfig, asdict(ModelConfig("x"))) == ModelConfig("x")
+    assert validate(WeightSyncConfig, asdict(WeightSyncConfig())) == WeightSyncConfig()
 
 
 @pytest.mark.parametrize(
@@ -25,5 +30,6 @@ def test_defaults_are_valid():
     ],
 )
 def test_a_value_out_of_range_is_named_by_its_key(config, key):
-    with pytest.raises(WeightsError, match=f"^{key} is"):
-        config.validate()
+    recipe = {"model": "a/b", "data": "train.jsonl", key.partition(".")[0]: asdict(config)}
+    with pytest.raises(OffbeatError, match=f"^the recipe: {key} is"):
+        load_recipe(recipe)
