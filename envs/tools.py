@@ -1,4 +1,8 @@
-"""Plain functions as tools. Whatever goes wrong with a call is told to the policy, as the call's result."""
+"""Plain functions as tools. Whatever goes wrong with a call is told to the policy, as the call's result.
+
+pydantic derives a tool's schema and builds its arguments from the annotations. The schema is part of the prompt, so it
+is kept in the short form that chat templates read: no titles, defaults or references, and `nullable` for null.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,11 @@ import types
 import typing
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError, WithJsonSchema
+from typing_extensions import is_typeddict
 
 from offbeat.envs.calling import Wants, invoke, suggest
 from offbeat.envs.config import EnvConfig
@@ -24,69 +31,100 @@ from offbeat.envs.usercode import UserCode, names_code
 from offbeat.models.messages import Message
 from offbeat.models.tool_calls import Call, parse_calls
 
+Json = dict[str, Any]
 MOST_CALLS = 16  # in one turn
 LONGEST_RESULT = 100_000  # characters; the rollout's token limits cut far sooner
 _KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_KINDS |= {tuple: "array", set: "array", type(None): "null"}
+_KINDS |= {type(None): "null"}
 _SECTION = re.compile(r"^(?:(?:Args|Arguments|Parameters|Returns?|Raises|Examples?):?$|:param |:returns?:)", re.M)
-PYTHON = {
-    "type": "function",
-    "function": {
-        "name": "python",
-        "description": "Run a Python program and give what it prints. Nothing is kept between calls.",
-        "parameters": {
-            "type": "object",
-            "properties": {"code": {"type": "string", "description": "The program."}},
-            "required": ["code"],
-        },
-    },
-}
 
 
-def schema_of(function: Any, name: str) -> dict[str, Any]:
+def python(code: str) -> None:
+    """Run a Python program and give what it prints. Nothing is kept between calls.
+
+    Args:
+        code: The program.
+    """  # This only declares the built-in tool. Toolbox runs it in the sandbox.
+
+
+def schema_of(function: Any, name: str) -> Json:
     """The JSON schema that chat templates expect, from the signature and a Google, NumPy or Sphinx docstring."""
     doc = inspect.getdoc(function) or ""
     summary = _SECTION.split(doc)[0]
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    properties = {}
-    wants = Wants.of(function, name)
-    for key in wants.names:
-        hint = inspect.signature(function).parameters[key].annotation
-        with contextlib.suppress(Exception):  # a name imported only for type checking leaves the argument untyped
-            hint = eval(hint, scope) if isinstance(hint, str) else hint
-        properties[key] = _type_schema(hint)
+    required = list(Wants.of(function, name).required)
+    properties = {key: _for_templates(adapter.json_schema(), {}) for key, adapter in _adapters(function).items()}
+    for key in properties:
         heading = rf"{key} :.*\n(?=\s)|(?::param (?:\w+ )?)?{key}(?: \(.*?\))?:"
         if told := re.search(rf"^( *)(?:{heading})(.*(?:\n\1 +\S.*)*)", doc[len(summary) :], re.M):
             properties[key]["description"] = " ".join(told[2].split())
-    parameters = {"type": "object", "properties": properties, "required": list(wants.required)}
+    parameters = {"type": "object", "properties": properties, "required": required}
     return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": parameters}}
 
 
-def _type_schema(hint: Any) -> dict[str, Any]:
+def _adapters(function: Any) -> dict[str, TypeAdapter[Any]]:
+    """A pydantic validator for each parameter. One whose annotation cannot be resolved or described takes any value."""
+    scope, declared = getattr(inspect.unwrap(function), "__globals__", {}), inspect.signature(function).parameters
+    adapters = dict.fromkeys(Wants.of(function, "").names, TypeAdapter[Any](Any))
+    for name in adapters:
+        with contextlib.suppress(Exception):  # such as a name that is imported only for type checking
+            hint = declared[name].annotation
+            adapter = TypeAdapter(_as_json_type(eval(hint, scope) if isinstance(hint, str) else hint))
+            adapter.json_schema()
+            adapters[name] = adapter
+    return adapters
+
+
+def _as_json_type(hint: Any) -> Any:
+    """The annotation that pydantic checks. Tuples and sets are lists, and a type that JSON lacks allows any value."""
     origin, parts = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if origin is typing.Annotated:
-        return _type_schema(parts[0])
-    if origin is typing.Literal or (isinstance(hint, type) and issubclass(hint, enum.Enum)):
-        values = list(parts) or [member.value for member in hint]
-        return {**_union([_type_schema(type(value)) for value in values]), "enum": values}
+    if origin is Annotated:
+        notes = [Field(description=note) if isinstance(note, str) else note for note in parts[1:]]
+        return Annotated[_as_json_type(parts[0]), *notes]
     if origin in (typing.Union, types.UnionType):
-        some = [_type_schema(part) for part in parts if part is not type(None)]
-        return _union(some) | ({"nullable": True} if len(some) < len(parts) else {})
+        return typing.Union[*map(_as_json_type, parts)]
     if origin in (list, set) and parts:
-        return {"type": "array", "items": _type_schema(parts[0])}
-    return {"type": _KINDS[origin]} if isinstance(origin, type) and origin in _KINDS else {}
+        return list[_as_json_type(parts[0])]  # type: ignore[misc]
+    if origin in (list, set, tuple, dict):
+        kind = dict if origin is dict else list
+        return Annotated[kind, WithJsonSchema({"type": _KINDS[kind]})]
+    model = isinstance(hint, type) and (issubclass(hint, BaseModel | enum.Enum) or is_dataclass(hint))
+    return hint if model or is_typeddict(hint) or origin in (typing.Literal, *_KINDS) else Any
 
 
-def _union(schemas: list[dict[str, Any]]) -> dict[str, Any]:
-    if len(schemas) == 1 or not all("type" in schema for schema in schemas):
-        return schemas[0] if len(schemas) == 1 else {}
-    kinds = list(dict.fromkeys(schema["type"] for schema in schemas))
-    return {"type": kinds[0] if len(kinds) == 1 else kinds}
+def _for_templates(schema: Json, definitions: Json) -> Json:
+    """Rewrite one of pydantic's schemas in the form that chat templates read."""
+    schema = {key: value for key, value in schema.items() if key not in ("title", "default")}
+    definitions = definitions | schema.pop("$defs", {})
+    if name := schema.pop("$ref", "").rpartition("/")[2]:
+        target = definitions.pop(name, {"type": "object"})  # a model that holds itself is written out once
+        return _for_templates({key: target[key] for key in target if key != "description"} | schema, definitions)
+    if options := [_for_templates(option, definitions) for option in schema.pop("anyOf", schema.pop("oneOf", []))]:
+        some = [option for option in options if option != {"type": "null"}]
+        models = any("properties" in option for option in some)
+        union = some[0] if len(some) == 1 else {"anyOf": some} if models else _any_of(list(map(_kinds, some)))
+        return union | ({"nullable": True} if len(some) < len(options) else {}) | schema
+    if values := [schema.pop("const")] if "const" in schema else schema.pop("enum", []):
+        schema = _any_of([[_KINDS[type(value)]] for value in values]) | {"enum": values} | schema
+    if "items" in schema:
+        schema["items"] = _for_templates(schema["items"], definitions)
+    if "properties" in schema:
+        schema["properties"] = {key: _for_templates(each, definitions) for key, each in schema["properties"].items()}
+    return dict(sorted(schema.items(), key=lambda item: (item[0] != "type", item[0] == "description")))
 
 
-def conform(name: str, value: Any, schema: dict[str, Any], untyped: bool = False) -> Any:
-    """`value` as the schema's type, where that loses nothing: "3" will do for 3. Raises ValueError."""
-    kinds = [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type", [])
+def _any_of(options: list[list[str]]) -> Json:
+    """The schema that allows the types of all options. An option with no type allows anything."""
+    kinds = list(dict.fromkeys(kind for option in options for kind in option))
+    return {"type": kinds[0] if len(kinds) == 1 else kinds} if all(options) else {}
+
+
+def _kinds(schema: Json) -> list[str]:
+    return [schema["type"]] if isinstance(schema.get("type"), str) else schema.get("type", [])
+
+
+def conform(name: str, value: Any, schema: Json, untyped: bool = False) -> Any:
+    """Convert `value` to the schema's JSON type, where that loses nothing: "3" will do for 3. Raises ValueError."""
+    kinds = _kinds(schema)
     if isinstance(value, str) and "string" not in kinds and (kinds or untyped):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
@@ -97,8 +135,6 @@ def conform(name: str, value: Any, schema: dict[str, Any], untyped: bool = False
     kind = _KINDS[type(value)]
     if kinds and kind not in kinds and not (kind == "integer" and "number" in kinds):
         raise ValueError(f"`{name}` must be of type {' or '.join(kinds)}, not {kind}")
-    if "enum" in schema and value not in schema["enum"]:
-        raise ValueError(f"`{name}` must be one of {json.dumps(schema['enum'])}")
     if "items" in schema:
         return [conform(f"{name}[{index}]", item, schema["items"]) for index, item in enumerate(value)]
     return value
@@ -113,7 +149,7 @@ class Tool:
     def read(cls, spec: str, env: EnvConfig) -> Tool:
         if spec == "python":
             Sandbox(env.sandbox != "unsafe").check("the tool python")
-            return cls(PYTHON, None)
+            return cls(schema_of(python, "python"), None)
         if not names_code(spec):
             raise TaskError(f"env.tools: no tool is named {spec!r}. Use file.py:function, or python.")
         code = UserCode.read(spec)
@@ -137,18 +173,27 @@ class Tool:
         assert self.code is not None
         function = self.code.load()
         threads = ThreadPoolExecutor(1024)  # started only as calls overlap
-        hints = {}
-        with contextlib.suppress(Exception):
-            hints = typing.get_type_hints(function)
-        enums = {name: hint for name, hint in hints.items() if isinstance(hint, enum.EnumMeta)}
+        adapters = _adapters(function)
 
         async def call(arguments: dict[str, Any]) -> str:
-            typed = {name: enums[name](value) if name in enums else value for name, value in arguments.items()}
+            typed = {name: self._argument(name, value, adapters[name]) for name, value in arguments.items()}
             result = await invoke(threads, function, **typed)
             text = str(result) if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             return text[:LONGEST_RESULT]
 
         return call
+
+    def _argument(self, name: str, value: Any, adapter: TypeAdapter[Any]) -> Any:
+        """Validate a JSON value, and build the models and enums in it. This runs in the tool's process."""
+        try:
+            typed = adapter.validate_json(json.dumps(value))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            place = ".".join([name, *map(str, error["loc"])])
+            raise TaskError(f"bad arguments for {self.name}: `{place}`: {error['msg']}.") from None
+        # A result shows 3 and 3.0 differently, so an equal value is passed as written. An enum can equal its value too.
+        has_enum = "enum" in str(self.schema["function"]["parameters"]["properties"][name])
+        return typed if has_enum or typed != value else value
 
 
 class Toolbox:

@@ -1,12 +1,16 @@
 import asyncio
+import enum
 import json
 import shutil
 import time
-from typing import Literal
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field
 
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.tools import schema_of
@@ -41,6 +45,25 @@ async def echo(text: str):
 def obey(code: str):
     return eval(code)
 '''
+RICH_TOOLS = """
+import dataclasses, enum
+from typing import Annotated
+from pydantic import BaseModel, Field
+
+class Unit(enum.StrEnum):
+    METRE = "m"
+
+class Point(BaseModel):
+    x: int
+    unit: Unit = Unit.METRE
+
+@dataclasses.dataclass
+class Box:
+    corners: list[Point]
+
+def show(box: Box | None = None, unit: Unit | None = None, n: Annotated[float, Field(gt=0)] = 1, pair: tuple = ()):
+    return f"{box!r} {unit!r} {n!r} {pair!r}"
+"""
 
 
 def call(name, **arguments):
@@ -132,11 +155,12 @@ def test_later_calls_go_round_a_tool_that_holds_the_gil(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 def test_the_python_tool_gives_output_and_errors():
-    codes = ["print(2 ** 10)", "print(1)\nx", "import time; time.sleep(99)"]
+    codes = ["print(2 ** 10)", "print(1)\nx", "import time; time.sleep(99)", 3]
     assert answers(build("math", tools=["python"], step_timeout=2), [call("python", code=code) for code in codes]) == [
         ["1024"],
         ["1\nNameError: name 'x' is not defined"],
         ["Error: stopped after 2 s."],
+        ["Error: bad arguments for python: `code` must be of type string, not integer."],
     ]
 
 
@@ -167,6 +191,68 @@ def test_the_schema_comes_from_signature_and_docstring():
             "required": ["query"],
         },
     }
+
+
+class Colour(enum.Enum):
+    """Not for the prompt."""
+
+    RED = "red"
+
+
+class Node(BaseModel):
+    title: str = Field("", description="Its name.")
+    children: list["Node"]
+
+
+@pytest.mark.parametrize(
+    ("hint", "schema"),
+    [
+        (list, {"type": "array"}),
+        (tuple[int, int], {"type": "array"}),
+        (set[str], {"type": "array", "items": {"type": "string"}}),
+        (dict[str, int], {"type": "object"}),
+        (int | str | None, {"type": ["integer", "string"], "nullable": True}),
+        (Literal[1, "a"], {"type": ["integer", "string"], "enum": [1, "a"]}),
+        (Colour | None, {"type": "string", "enum": ["red"], "nullable": True}),
+        (Path, {}),
+        (Sequence[int], {}),
+        ("NotImported", {}),
+        (Annotated[int, "How many."], {"type": "integer", "description": "How many."}),
+        (Annotated[int, Field(ge=1, description="N.")], {"type": "integer", "minimum": 1, "description": "N."}),
+        (
+            Node,
+            {
+                "type": "object",
+                "properties": {
+                    "title": {"type": "string", "description": "Its name."},
+                    "children": {"type": "array", "items": {"type": "object"}},
+                },
+                "required": ["children"],
+            },
+        ),
+    ],
+)
+def test_an_annotation_is_written_as_chat_templates_read_it(hint, schema):
+    def tool(x: hint): ...
+
+    written = schema_of(tool, "tool")["function"]["parameters"]["properties"]["x"]
+    assert json.dumps(written) == json.dumps(schema)  # the order of keys reaches the prompt too
+
+
+def test_a_tool_gets_its_models_and_enums_and_plain_values_as_written(tmp_path):
+    calls = [
+        call("show", box={"corners": [{"x": "3"}]}, unit="m", n=2, pair=[1, 2]),
+        call("show", box={"corners": [{"x": None}]}),
+        call("show", unit="km"),
+        call("show", n=0),
+    ]
+    got = [result for [result] in answers(build("math", tools=[f"{write(tmp_path, RICH_TOOLS)}:show"]), calls)]
+    assert got == [
+        "Box(corners=[Point(x=3, unit=<Unit.METRE: 'm'>)]) <Unit.METRE: 'm'> 2 [1, 2]",
+        "Error: bad arguments for show: `box.corners.0.x`: Input should be a valid integer.",
+        "Error: bad arguments for show: `unit`: Input should be 'm'.",
+        "Error: bad arguments for show: `n`: Input should be greater than 0.",
+    ]
 
 
 @pytest.mark.parametrize("doc", ["Do.\n\n:param x: The x.", "Do.\n\nParameters\n----------\nx : int\n    The x.\n"])
