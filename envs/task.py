@@ -16,9 +16,10 @@ from offbeat.envs.config import EnvConfig
 from offbeat.envs.environment import Environment
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.rewards.base import UnusableRow
-from offbeat.envs.rewards.spec import Term, absolute_code, absolute_reward, read_terms
+from offbeat.envs.rewards.spec import Term, absolute_reward, read_terms
 from offbeat.envs.rewards.user import UserReward
 from offbeat.envs.tools import Tool
+from offbeat.envs.usercode import absolute_code
 from offbeat.validation import validate
 
 if TYPE_CHECKING:

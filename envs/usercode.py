@@ -1,29 +1,47 @@
-"""Functions and classes from the user's own files.
+"""Loads the user's functions and classes, named as `file.py:name` or `package.module:name`.
 
 A reference carries the file's text, so that a node with no shared disk runs the same code, and so that a run knows the
-file by its content.
+file by its content. What that file imports is read from each node's disk.
 """
 
 from __future__ import annotations
 
 import difflib
 import hashlib
+import importlib
 import linecache
 import os
+import re
 import sys
 import tokenize
 import traceback
-import types
 from dataclasses import dataclass
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+import psutil
 
 from offbeat.envs.protocol import TaskError
 
+_MODULES: dict[tuple[str, str], ModuleType] = {}  # by path and text
+_NOT_HERE = "This node lacks the file's folder. Install what it imports, or send it with `ray job submit --working-dir`"
+
 
 def names_code(spec: str) -> bool:
-    """Whether `spec` has the form `file.py` or `file.py:name`."""
-    return spec.endswith(".py") or ".py:" in spec
+    """Whether `spec` is `file.py`, `file.py:name` or `package.module:name`, with or without a folder in front."""
+    module = re.fullmatch(r"(.*/)?\w+(\.\w+)*:[^\W\d]\w*", spec) and not os.path.exists(spec)
+    return spec.endswith(".py") or ".py:" in spec or bool(module)
+
+
+def absolute_code(spec: Any, base: Path) -> Any:
+    """`spec` with the folder `base` in front. A module that is not there, and what names no code, stay as they are."""
+    if not (isinstance(spec, str) and names_code(spec)):
+        return spec
+    path = os.path.abspath(os.path.join(base, os.path.expanduser(spec)))
+    is_path = re.search(r"/|\.py(:|$)", spec) or os.path.exists(path)
+    return path if is_path or _module_file(path.rpartition(":")[0]) else spec
 
 
 @dataclass(frozen=True)
@@ -31,14 +49,21 @@ class UserCode:
     path: str
     name: str  # empty where the user named the file alone
     source: str
+    depth: int = 0  # how many of the folders around the file are packages
 
     @classmethod
     def read(cls, spec: str) -> UserCode:
-        """`spec` is `file.py` or `file.py:name`, absolute or relative to the current folder."""
+        """A relative `spec` is looked for in the current folder, and a module then among those installed."""
         path, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
+        if path.endswith(".py"):
+            folders = enumerate(Path(os.path.abspath(path)).parents)
+            depth = next(n for n, folder in folders if "." in folder.name or not os.path.exists(folder / "__init__.py"))
+        else:
+            module, path = os.path.basename(path), _module_file(path) or _installed_file(path)
+            depth = module.count(".") + path.endswith("/__init__.py")
         try:
             with tokenize.open(path) as file:
-                return cls(os.path.abspath(path), name, file.read())
+                return cls(os.path.abspath(path), name, file.read(), depth)
         except OSError as error:
             raise TaskError(
                 f"{path}: {error.strerror}. Name a Python file and what it defines: file.py:name."
@@ -53,22 +78,44 @@ class UserCode:
     def __str__(self) -> str:
         return f"{self.path}:{self.name}" if self.name else self.path
 
-    def module(self) -> types.ModuleType:
-        """The file, run once in this process. Its folder joins the import path, last, so that it hides nothing."""
-        key = f"offbeat_user_{Path(self.path).stem.replace('.', '_')}_{self.digest[:12]}"
-        if key in sys.modules:
-            return sys.modules[key]
-        folder = os.path.dirname(self.path)
-        if folder not in sys.path:
-            sys.path.append(folder)
-        linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
-        module = sys.modules[key] = types.ModuleType(key)
-        module.__file__ = self.path
+    def module(self) -> ModuleType:
+        """The file as a module, run once in this process."""
+        if (self.path, self.source) not in _MODULES:
+            # Under `ray job submit` each node has the working directory at a path of its own, on the import path.
+            parts = Path(self.path).parts
+            places = (Path(folder, *parts[start:]) for start in range(len(parts)) for folder in sys.path)
+            file = next(filter(os.path.isfile, places), Path(self.path)).absolute()
+            try:
+                _MODULES[self.path, self.source] = self._import(file)
+            except (Exception, SystemExit) as error:
+                remedy = "Fix the file so that it imports" if os.path.exists(file) else _NOT_HERE
+                raise TaskError(f"{self.describe(error)}. {remedy}.") from None
+        return _MODULES[self.path, self.source]
+
+    def _import(self, file: Path) -> ModuleType:
+        """Run the text as a member of its package. `file` is its place on this node, which may not exist."""
+        imports = re.findall(r"(?m)^\s*(?:from|import)\s+(\w+|\.+(?=[\w.]*\s+import))", self.source)
+        name, earlier = _module_name(file, self.depth, imports), set(sys.modules)
+        (package, _, stem), parent = name.rpartition("."), None
         try:
-            exec(compile(self.source, self.path, "exec", dont_inherit=True), module.__dict__)
-        except (Exception, SystemExit) as error:
-            del sys.modules[key]
-            raise TaskError(f"{self.describe(error)}. Fix the file so that it imports.") from None
+            parent = importlib.import_module(package) if package else None
+        except Exception:  # a file that uses nothing of its package runs without it
+            if any(each[0] == "." or each in package.split(".") for each in imports):
+                raise
+        if name in sys.modules and sys.modules[name] not in _MODULES.values() and os.path.exists(file):
+            # The user's own code imported it. That module will do, unless it may have been made from another text.
+            edited = name in earlier and file.stat().st_mtime > psutil.Process().create_time() + 1  # rounded down
+            if not edited and self.read(str(file)).source == self.source:
+                return sys.modules[name]
+        module = sys.modules[name] = module_from_spec(spec_from_file_location(name, file))  # type: ignore[arg-type]
+        linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
+        try:
+            exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(module))
+        except BaseException:
+            sys.modules.pop(name, None)
+            raise
+        if parent:
+            vars(parent).setdefault(stem, module)
         return module
 
     def load(self, *defaults: str) -> Any:
@@ -92,3 +139,46 @@ class UserCode:
             return f"{self.path}, line {error.lineno}: SyntaxError: {error.msg}"
         place = f"{self.path}, line {lines[-1]}" if lines else self.path
         return f"{place}: {type(error).__name__}: {error}"
+
+
+def _module_file(module: str) -> str | None:
+    """The file of `folder/package.module`, if that folder has it."""
+    stem = os.path.join(os.path.dirname(module), *os.path.basename(module).split("."))
+    return next(filter(os.path.isfile, (f"{stem}/__init__.py", f"{stem}.py")), None)
+
+
+def _installed_file(module: str) -> str:
+    try:
+        if "/" not in module and (spec := find_spec(module)) and str(spec.origin).endswith(".py"):
+            return str(spec.origin)
+        cause = "no Python file has that name"
+    except (Exception, SystemExit) as error:  # from the packages around it, which `find_spec` imports
+        cause = f"{type(error).__name__}: {error}"
+    raise TaskError(f"Cannot load the module {module} ({cause}). Put it beside the recipe, or install it.")
+
+
+def _module_name(file: Path, depth: int, imports: list[str]) -> str:
+    """Extend the import path for `file`, and give its name in `sys.modules`. `imports` holds first names, or dots.
+
+    Folders join the path last, so that they shadow no library.
+    """
+    dots = max((each.count(".") for each in imports), default=0)
+    root = file.parents[max(depth, dots - 1)]
+    top = (root / file.relative_to(root).parts[0]).resolve()  # the outermost package, or the file itself
+    parts = [part.replace(".", "_") for part in file.relative_to(root).with_suffix("").parts]
+    for folder in [file.parent] if top in _locations(parts[0]) else [file.parents[depth], file.parent]:
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    for missing in (each for each in imports if each[0] != "." and not _locations(each)):
+        sys.path += [str(folder) for folder in file.parents if any((folder / missing).glob("*.py"))][:1]
+    if dots > depth or top not in _locations(parts[0]):
+        # Its relative imports reach above its packages, or another module has its name: `root` becomes a package.
+        parts.insert(0, f"offbeat_user_{hashlib.sha256(bytes(root)).hexdigest()[:12]}")
+        sys.modules.setdefault(parts[0], ModuleType(parts[0])).__path__ = [str(root)]
+    return ".".join(parts).removesuffix(".__init__")
+
+
+def _locations(name: str) -> list[Path]:
+    """The file or the folders that `import name` would give."""
+    spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
+    return [Path(each).resolve() for each in spec.submodule_search_locations or [str(spec.origin)]] if spec else []

@@ -19,8 +19,8 @@ from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, OmegaConf, S
 from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
 from offbeat.envs.data import absolute
-from offbeat.envs.rewards.spec import absolute_code
 from offbeat.envs.task import absolute_env, absolute_reward
+from offbeat.envs.usercode import absolute_code
 from offbeat.errors import OffbeatError, explain_os_errors
 from offbeat.orchestrator.schema import PRESETS, Recipe
 from offbeat.validation import check_keys, declared_keys, declared_type, validate
@@ -29,7 +29,7 @@ T = TypeVar("T")
 Tree = dict[str, Any]
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 
-BUILT_IN = Path(__file__).resolve().parents[1] / "recipes"
+BUILT_IN = Path(__file__).parents[1] / "recipes"
 _SHORT_FORMS = {"model": "name", "teacher": "name", "data": "train", "algorithm": "name"}  # `model: {name: x}`
 _PROMPT_KEYS = ("system_prompt", "prompt_template")  # also inside a source, whose keys have no declared type
 _SCALARS: dict[type, Any] = {bool: BooleanNode, int: IntegerNode, float: FloatNode, str: StringNode}

@@ -18,7 +18,7 @@ from offbeat.envs.data.dataset import Dataset
 from offbeat.envs.data.readers import FORMATS, hub_parts, is_pattern, read_files, read_function, read_gym, read_hub
 from offbeat.envs.data.shape import TEMPLATE_PARTS, Shape
 from offbeat.envs.protocol import TaskError
-from offbeat.envs.usercode import names_code
+from offbeat.envs.usercode import absolute_code, names_code
 from offbeat.validation import Config, PositiveFloat, validate
 
 HUB, GYM = "hub:", "reasoning-gym:"
@@ -76,8 +76,10 @@ def absolute(spec: Any, base: Path) -> Any:
     if spec.startswith(HUB):
         name, colon, rest = spec.removeprefix(HUB).partition(":")
         return HUB + absolute(name, base) + colon + rest if name.startswith((".", "~")) else spec
+    if names_code(spec):
+        return absolute_code(spec, base)
     path, folder = os.path.expanduser(spec), os.path.abspath(base)
-    if glob.has_magic(path) and not names_code(path) and is_pattern(os.path.join(folder, path)):
+    if glob.has_magic(path) and is_pattern(os.path.join(folder, path)):
         folder = glob.escape(folder)
     return os.path.normpath(os.path.join(folder, path))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from offbeat.envs.rewards.judge import Judge
 from offbeat.envs.rewards.maths import Math
 from offbeat.envs.rewards.text import Exact, ReasoningGym, Regex
 from offbeat.envs.rewards.user import UserReward
-from offbeat.envs.usercode import UserCode, names_code
+from offbeat.envs.usercode import UserCode, absolute_code, names_code
 from offbeat.validation import validate
 
 BUILT_IN: dict[str, type[Reward]] = {
@@ -57,7 +56,7 @@ def _read_term(key: str, item: Any, taken: list[str]) -> Term:
     if not isinstance(name, str) or not (name in BUILT_IN or names_code(name)):
         raise TaskError(
             f"{key}: no reward is named {name!r}{suggest(name, BUILT_IN)}. "
-            f"Use file.py:function, or one of {', '.join(BUILT_IN)}."
+            f"Use file.py:function, package.module:function, or one of {', '.join(BUILT_IN)}."
         )
     if weight is None:
         raise TaskError(f"{key}.weight is {item['weight']!r}. Use a finite number.")
@@ -81,13 +80,6 @@ def _built_in(place: str, kind: type[Reward], options: dict[str, Any]) -> Reward
         return validate(kind, options, "options.", error=TaskError)
     except TaskError as error:
         raise TaskError(f"{place}: {error}") from None
-
-
-def absolute_code(spec: Any, base: Path) -> Any:
-    """`file.py:name` with its path taken from `base`. Anything else is left for the checks."""
-    if not (isinstance(spec, str) and names_code(spec)):
-        return spec
-    return os.path.abspath(os.path.join(base, os.path.expanduser(spec)))
 
 
 def absolute_reward(spec: Any, base: Path) -> Any:

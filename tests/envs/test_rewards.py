@@ -263,7 +263,7 @@ def test_paths_are_taken_from_a_base(tmp_path):
 
 def test_the_worker_imports_nothing_heavy():
     heavy = "{'torch', 'transformers', 'ray', 'sympy', 'numpy', 'pyarrow', 'aiohttp'}"
-    code = f"import sys, envs.worker; print({heavy} & set(sys.modules))"
+    code = f"import sys, offbeat.envs.worker; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
