@@ -171,9 +171,11 @@ class Cluster:
         ours = "".join(f"{line}\n" for line in lines if "ray_offbeat_" in line)
         return [sample for family in text_string_to_metric_families(ours) for sample in family.samples]
 
-    def submit(self, working_dir, *arguments):
+    def submit(self, working_dir, *arguments, variables=None):
         job = Job(self, f"job-{uuid.uuid4().hex[:8]}")
         options = ["--submission-id", job.id, "--no-wait", "--working-dir", "."]
+        if variables:
+            options += ["--runtime-env-json", json.dumps({"env_vars": variables})]
         self.job_command("submit", *options, "--", "offbeat", "train", "recipe.yaml", *arguments, cwd=working_dir)
         return job
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import settings
 
 from tests.tiny import tiny_model
 
+pytest.register_assert_rewrite("tests.installs")
 os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
@@ -32,6 +34,15 @@ def model_folder(tmp_path_factory):
         return tiny_model(tmp_path_factory.mktemp(kind), kind, **settings)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def installed():
+    """`installed("wheel")`: a folder with Offbeat installed that way, once. All nodes of a test cluster see it."""
+    from tests.installs import install
+
+    with tempfile.TemporaryDirectory(prefix="offbeat-installed-") as folder:
+        yield functools.cache(functools.partial(install, Path(folder)))
 
 
 @pytest.fixture(scope="session")

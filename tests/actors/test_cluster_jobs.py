@@ -17,6 +17,7 @@ import offbeat
 from offbeat.actors.cluster import connect
 from offbeat.actors.gauges import GAUGES
 from tests.clusters import loopback_cluster, until
+from tests.installs import OWN_CODE, assert_trained_by_own_code, write_project
 from tests.runs import DIGITS, episodes, read_lines, write_recipe
 
 pytestmark = pytest.mark.slow
@@ -52,7 +53,7 @@ def cluster(tmp_path_factory):
 class Project:
     """A user's folder, and the run that it makes."""
 
-    def __init__(self, folder, model):
+    def __init__(self, folder, model, reward="reward.py:score"):
         self.folder, self.run, self.allowed = folder / "project", folder / "arithmetic", folder / "allowed"
         self.recipe = write_recipe(
             self.folder,
@@ -67,14 +68,12 @@ class Project:
         # Ray brings the working directory to every node. This file lies outside it, so it must travel with the run.
         (folder / "outside.py").write_text(DIGITS.replace("score", "outside"))
         tree = yaml.safe_load(self.recipe.read_text())
-        self.recipe.write_text(yaml.safe_dump({**tree, "reward": ["reward.py:score", f"{folder}/outside.py:outside"]}))
+        self.recipe.write_text(yaml.safe_dump({**tree, "reward": [reward, f"{folder}/outside.py:outside"]}))
         (self.folder / "paced.py").write_text(PACED.format(allowed=str(self.allowed)))
-        self.add_package("recipes")
+        (self.folder / "recipes").mkdir()
+        (self.folder / "recipes/__init__.py").write_text(DIGITS)
+        (self.folder / "recipes/reward.py").write_text("from . import score\n")
         self.allow(3)
-
-    def add_package(self, name):
-        (self.folder / name).mkdir()
-        (self.folder / name / "__init__.py").write_text("MINE = True\n")
 
     def allow(self, steps):
         self.allowed.write_text(str(steps))
@@ -100,7 +99,7 @@ class TestOneRun:
     @pytest.fixture(scope="class")
     @classmethod
     def project(cls, tmp_path_factory, model_folder):
-        return Project(tmp_path_factory.mktemp("job"), model_folder())
+        return Project(tmp_path_factory.mktemp("job"), model_folder(), "recipes/reward.py:score")
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -223,6 +222,7 @@ class TestOneRun:
     def test_the_next_job_waits_for_a_node_and_then_finishes_the_run(self, cluster, project, job):
         steps = len(project.metrics()) + 3
         late = "rollout.resources={late: 1}"
+        (project.folder / "notes.txt").write_text("Ray names its copy of the folder by the content, so this moves it.")
         again = cluster.submit(project.folder, f"run.steps={steps}", late, "cluster.autoscaling=true")
         waiting = r"Waiting up to \d+ s more for room for rollout-0.*1 × rollout \(1 CPU, 1 late\)"
         again.until(lambda: re.search(waiting, again.logs()), "it says what it waits for")
@@ -244,11 +244,13 @@ def test_a_run_folder_in_rays_copy_of_the_working_directory_fails_the_job(cluste
     assert job.info()["job_id"] is None  # it never joined the cluster
 
 
-def test_a_package_of_the_users_that_hides_ours_is_named(cluster, project):
-    project.add_package("envs")
-    job = cluster.submit(project.folder)
-    assert job.end() == ("FAILED", 1)
-    assert re.search(r"Error: \S+/envs hides Offbeat's own `envs` package. Rename it", job.logs())
+def test_a_job_trains_on_the_users_own_envs_learner_and_actors_packages(cluster, project, installed):
+    write_project(project.folder)
+    site = str(installed("sdist"))
+    job = cluster.submit(project.folder, *OWN_CODE, "run.steps=2", variables={"PYTHONPATH": site, "SITE": site})
+    assert job.end() == ("SUCCEEDED", 0), job.logs()
+    assert project.node_of("env-0") == cluster.ids["far"]
+    assert_trained_by_own_code(project.run, 2)
 
 
 class TestRefusals:
