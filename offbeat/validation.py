@@ -19,7 +19,7 @@ from typing_extensions import is_typeddict
 from offbeat.errors import OffbeatError
 
 if TYPE_CHECKING:
-    from pydantic import GetCoreSchemaHandler
+    from pydantic import GetCoreSchemaHandler, TypeAdapter
     from pydantic_core import CoreSchema, ErrorDetails
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ _WORDING = {  # by the type of pydantic's error
 
 
 def validate(
-    kind: type[T],
+    kind: Callable[..., T],
     values: Any,
     prefix: str = "",
     place: Callable[[str], str] | str = "",
@@ -97,20 +97,20 @@ def validate(
 
     `prefix` is the dotted path to the mapping. `place` says where it was written, or where a given key was.
     """
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     try:
-        return TypeAdapter(kind).validate_python(values)
+        return _adapter(kind).validate_python(values)
     except ValidationError as failure:
         raise error(_message(kind, failure.errors(), prefix, place)) from None
 
 
 def check_keys(kind: type, values: Any, prefix: str, place: str) -> None:
     """Refuse unknown keys, and sections that are no mappings, in a config whose values are not final yet."""
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     try:
-        TypeAdapter(kind).validate_python(values)
+        _adapter(kind).validate_python(values)
     except ValidationError as failure:
         if errors := [each for each in failure.errors() if each["type"] in (*_UNKNOWN_KEY, "dataclass_type")]:
             raise OffbeatError(_message(kind, errors, prefix, place)) from None
@@ -132,7 +132,14 @@ def declared_type(kind: Any, key: str) -> Any:
     return kind
 
 
-def _message(kind: type, errors: list[ErrorDetails], prefix: str, place: Callable[[str], str] | str) -> str:
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+def _message(kind: Any, errors: list[ErrorDetails], prefix: str, place: Callable[[str], str] | str) -> str:
     """One of pydantic's errors as place, key, value and remedy. A misspelt key comes first, as it may cause others."""
     error = min(errors, key=lambda each: each["type"] not in _UNKNOWN_KEY)
     path, context = [str(name) for name in error["loc"]], error.get("ctx", {})
