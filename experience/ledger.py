@@ -23,7 +23,6 @@ class Ledger:
         self.step = step  # the one whose slots are being filled
         self.free_slots = groups_per_step  # of that step
         self.admitted = 0
-        self.dropped: Counter[str] = Counter()
         self._deadlines: dict[int, int] = {}  # of every outstanding group
         self._due: Counter[int] = Counter()
         self._unfinished: set[int] = set()
@@ -67,11 +66,10 @@ class Ledger:
         self._unfinished.remove(group_id)
         heapq.heappush(self._finished, (self._deadlines[group_id], group_id))
 
-    def drop(self, group_id: int, reason: str) -> None:
+    def drop(self, group_id: int) -> None:
         """End a group that was not marked finished, and return its slot."""
         self._unfinished.remove(group_id)
         self._release(group_id)
-        self.dropped[reason] += 1
 
     def place(self) -> int | None:
         """Place the finished group that is due first, if the rule allows. A full step opens the next one."""

@@ -288,7 +288,7 @@ class Store:
 
     def _drop(self, pending: PendingGroup, index: int, group: Group, reason: DropReason) -> None:
         pending.dropped[index] = reason
-        self.queues[index].ledger.drop(pending.group_id, reason)
+        self.queues[index].ledger.drop(pending.group_id)
         self.queues[index].add_dropped(group, reason)
         self._changes.append(Dropped(pending.group_id, reason, index))
 

@@ -5,6 +5,7 @@ So a checkpoint under its own name was once whole, and its manifest tells whethe
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import shutil
@@ -93,8 +94,6 @@ class Checkpoints:
 
     def prune(self, keep: int) -> None:
         """Remove all that is older than the `keep` newest whole checkpoints. Damaged ones do not count as kept."""
-        if keep < 1:
-            raise LearnerError(f"cannot keep {keep} checkpoints in {self.folder}. Keep 1 or more.")
         # Sizes only: reading every kept checkpoint again after each save would cost more than the save.
         whole = [v for v in self.versions() if v not in self._damaged and self.damage(v, checksums=False) is None]
         if len(whole) >= keep:
@@ -114,8 +113,5 @@ class Checkpoints:
 
 
 def _digest(path: Path) -> str:
-    digest = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

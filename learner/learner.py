@@ -27,6 +27,7 @@ from offbeat.learner.in_place import accumulate_in_place
 from offbeat.learner.logprob_model import LogprobModel
 from offbeat.learner.objectives import Loss, Objective
 from offbeat.learner.optimizer import Optimizer, assign, hidden_matrices
+from offbeat.learner.probe import Probe
 from offbeat.learner.ranks import Ranks, Rendezvous
 from offbeat.learner.state import StateFiles
 from offbeat.learner.swap import Swap
@@ -68,7 +69,7 @@ class Learner:
         self.dense_bytes = self.weights.dense_bytes  # of the whole model, whatever this rank holds
         del whole
         self.policy = LogprobModel(module, ranks, self._compute)
-        self.policy.probe()
+        Probe(self.policy).run()
         parameters = {name: module.get_parameter(name) for name in names}
         self.optimizer = Optimizer(parameters, matrices, self._published, ranks)
         self.optimizer.start(self.weights, self._offset_seed)
@@ -232,7 +233,7 @@ class Learner:
         except ModelError as error:
             raise ModelError(re.sub(r"\bmodel\.(?=name|revision|trust_)", "teacher.", str(error))) from error
         model = LogprobModel(module.requires_grad_(False), self.ranks, self._compute)
-        model.probe()
+        Probe(model).run()
         self._speed_up(module)
         return model
 

@@ -1,10 +1,10 @@
-"""A transformers model that gives the log-probabilities of a prefix tree, by the shortcuts that `probe` found."""
+"""A transformers model that gives the log-probabilities of a prefix tree, by the shortcuts that `Probe` found."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,6 @@ from offbeat.learner import attention
 from offbeat.learner.head import ChunkedHead, Squash
 from offbeat.learner.packing import Tree
 from offbeat.learner.prefixes import PrefixCache
-from offbeat.learner.probe import Probe
 from offbeat.learner.ranks import Ranks
 
 
@@ -100,10 +99,6 @@ class LogprobModel(nn.Module):
         """Take the shortcuts of another instance of the same model."""
         self.squash, self.attention, self.caches = probed.squash, probed.attention, probed.caches
         self.reach, self.largest_tree = probed.reach, probed.largest_tree
-
-    def probe(self, paths: Sequence[str] | None = None) -> None:
-        """Find the shortcuts that this model allows, with the first of the attention `paths` that agrees."""
-        Probe(self).run(paths)
 
     def _run_block(self, forward: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         """Run a layer with activation checkpointing. transformers' own needs training mode, and so dropout."""

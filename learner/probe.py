@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,11 +17,9 @@ from torch import Tensor, nn
 
 from offbeat.learner import attention
 from offbeat.learner.head import Squash
+from offbeat.learner.logprob_model import LogprobModel
 from offbeat.learner.packing import Row, Tree
 from offbeat.learner.prefixes import PrefixCache
-
-if TYPE_CHECKING:
-    from offbeat.learner.logprob_model import LogprobModel
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +41,8 @@ class Probe:
         self._last = self._rows[0][-1]
         self._alone = torch.empty(0)
 
-    def run(self, paths: Sequence[str] | None) -> None:
+    def run(self, paths: Sequence[str] | None = None) -> None:
+        """Find the shortcuts that this model allows, with the first of the attention `paths` that agrees."""
         policy = self.policy
         policy.squash, policy.attention, policy.caches = None, None, False
         policy.reach, policy.largest_tree = 0, math.inf

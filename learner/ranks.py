@@ -30,10 +30,6 @@ class Ranks:
         self.rank, self.world, self.device = rank, world, torch.device(device)
         self.gpu = self.device.type == "cuda"
         self.background = None  # for collectives off the training thread
-        if not 0 <= rank < world:
-            raise LearnerError(f"there is no rank {rank} in a learner of {world}. Number the ranks from 0.")
-        if self.device.type != "cpu" and not (self.gpu and torch.cuda.is_available()):
-            raise LearnerError(f"the learner cannot use device {device!r}. Give it a CUDA GPU, or set learner.gpus=0.")
         if self.gpu:
             self.device = torch.device("cuda", self.device.index or 0)
             torch.cuda.set_device(self.device)
@@ -43,8 +39,6 @@ class Ranks:
         if isinstance(rendezvous, socket.socket):
             bound, rendezvous = rendezvous, "{}:{}".format(*rendezvous.getsockname())
         host, _, port = (rendezvous or "").rpartition(":")
-        if not (host and port.isdigit()):
-            raise LearnerError(f"{world} learner ranks cannot meet at {rendezvous!r}. Give rank 0's host:port.")
         wait = timedelta(seconds=timeout)
         try:
             store = _meet(host.strip("[]"), int(port), rank, world, wait, bound)

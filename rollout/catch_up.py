@@ -47,7 +47,7 @@ async def fetch_patches(store: VersionSource, weights: HostCopy, head: Callable[
                 raise failures[0] from None
             await asyncio.sleep(RETRY_DELAY)
             want = head()  # the version that was wanted may have been pruned meanwhile
-    return _whole(weights) if patches is None else patches
+    return weights.as_patches() if patches is None else patches
 
 
 async def _route(store: VersionSource, have: int, want: int, suspect: bool) -> list[Link]:
@@ -62,13 +62,3 @@ async def _route(store: VersionSource, have: int, want: int, suspect: bool) -> l
 
 def _size(patches: list[Patch]) -> int:
     return sum(patch.values.nbytes + (0 if patch.indices is None else patch.indices.nbytes) for patch in patches)
-
-
-def _whole(weights: HostCopy) -> list[Patch]:
-    """A patch for each whole tensor. They are views of the host copy, which stays as it is during an update."""
-    from offbeat.weight_sync.host_copy import Patch
-
-    return [
-        Patch(name, weights.shapes[name], weights.starts[name], None, tensor.view(-1))
-        for name, tensor in weights.tensors.items()
-    ]

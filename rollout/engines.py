@@ -53,8 +53,6 @@ async def open_engine(
         from offbeat.rollout.embedded.engine import EmbeddedEngine
 
         return await EmbeddedEngine.open(model, sync, config, threads, gpus)
-    if name != "vllm":
-        raise RolloutError(f"rollout.engine: there is no engine named {name!r}. Use vllm or embedded.")
     if find_spec("vllm") is None:
         raise RolloutError("vLLM is not installed on this rollout node. Run `pip install 'offbeat[vllm]'` there.")
     from offbeat.rollout.vllm_engine.engine import VllmEngine

@@ -63,7 +63,6 @@ class RolloutWorker:
         self._trained = [(policy.engine, policy.versions) for policy in policies if policy.versions is not None]
         self.store, self.environments, self._activity = store, environments, activity
         self.episodes: dict[tuple[int, int], EpisodeLoop] = {}  # by group and member, until the outcome is reported
-        self.tokens_sampled = 0
         self._episode_tasks: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._tasks = asyncio.TaskGroup()
         self._heads = self._versions
@@ -97,7 +96,6 @@ class RolloutWorker:
             async with aclosing(self._engines[role].generate(request)) as chunks:
                 async for chunk in chunks:
                     if chunk.tokens:
-                        self.tokens_sampled += len(chunk.tokens)
                         self._engine_heard = time.monotonic()
                     yield chunk
 

@@ -21,7 +21,7 @@ from offbeat.weight_sync.config import WeightsError, WeightSyncConfig
 
 @dataclass(frozen=True)
 class Patch:
-    """Replacement values for one tensor. They share no memory with the copy, so later versions leave them alone."""
+    """Replacement values for one tensor. Those from `apply` are copies, which later versions leave alone."""
 
     name: str
     shape: tuple[int, ...]  # of the whole tensor
@@ -53,17 +53,14 @@ class HostCopy:
         }
         self.starts = {name: int(starts[name]) if starts else 0 for name in tensors}
         self.shapes = {name: tuple(map(int, shapes[name] if shapes else tensors[name].shape)) for name in tensors}
-        for name, tensor in self.tensors.items():
-            start, size = self.starts[name], tensor.numel()
-            if size and not 0 <= start <= math.prod(self.shapes[name]) - size:
-                raise WeightsError(
-                    f"{name}[{start}:{start + size}] lies outside a tensor of shape {self.shapes[name]}."
-                )
 
     @property
     def dense_bytes(self) -> int:
         """The size of the whole tensors, whatever share of them this copy holds."""
         return sum(map(math.prod, self.shapes.values())) * self._pattern.itemsize
+
+    def checksums(self) -> dict[str, str]:
+        return {name: codec.checksum(self._held(name)) for name in self.tensors}
 
     def diff(self, new: Iterable[tuple[str, Tensor]]) -> Iterator[bytes]:
         """Round `new`, yield the parts of the delta to the next version, and become that version."""
@@ -79,6 +76,13 @@ class HostCopy:
             for run in self._runs(name)
         )
         yield from self._parts(self.version, None, buckets)
+
+    def as_patches(self) -> list[Patch]:
+        """A dense patch for each tensor. Unlike those of `apply`, they are views that the next version changes."""
+        return [
+            Patch(name, self.shapes[name], self.starts[name], None, tensor.view(-1))
+            for name, tensor in self.tensors.items()
+        ]
 
     def apply(self, version: int, parts: Iterable[bytes]) -> list[Patch]:
         """Become `version` through all the parts of one delta or anchor, in any order, and return what changed."""

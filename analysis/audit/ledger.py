@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offbeat.analysis.audit.findings import Check, counted
 from offbeat.analysis.audit.reader import CommitSettings, LogFile, Row, RunReader
@@ -92,12 +92,12 @@ class LedgerAudit:
         )
         if waiting:
             self._ledger.note(f"{waiting} more in flight outside the journal, which a resume admits first")
-        if reader.identity is None:
+        if (order := reader.order) is None:
             self._prompts.skip("run.json cannot be read")
             return
-        self._check_order({**{group_id: each.prompt for group_id, each in settled.items()}, **outstanding})
+        self._check_order(order, {**{group_id: each.prompt for group_id, each in settled.items()}, **outstanding})
         if reader.whole_log:
-            self._check_epochs()
+            self._check_epochs(order)
         epochs = max((each.prompt.epoch + 1 for each in settled.values()), default=0)
         self._prompts.summary = (
             f"{counted(len(settled), 'prompt')} settled over {counted(epochs, 'epoch')}, "
@@ -171,17 +171,13 @@ class LedgerAudit:
                 self._prompts.fail(f"the prompt of group {group_id} was skipped")
         return count
 
-    def _check_order(self, prompts: dict[int, Prompt]) -> None:
+    def _check_order(self, order: PromptOrder, prompts: dict[int, Prompt]) -> None:
         reader, limit = self._reader, len(prompts) + _FAR
-        assert reader.identity is not None
-        seed, shuffle = (reader.identity["fixed"][key] for key in ("run.seed", "data.shuffle"))
         unmatched, expected = set(prompts), {}
         top = max((group_id for group_id in prompts if group_id < limit), default=-1)
         # A resume may change data.epochs, which decides where the order ends.
         for epochs in self._epochs | ({reader.recipe.data.epochs} if reader.recipe else {None}):
-            for group_id, prompt in zip(
-                range(top + 1), PromptOrder(reader.sources, seed, epochs, shuffle), strict=False
-            ):
+            for group_id, prompt in zip(range(top + 1), replace(order, epochs=epochs), strict=False):
                 if prompts.get(group_id) == prompt:
                     unmatched.discard(group_id)
                 elif group_id in unmatched:
@@ -194,18 +190,18 @@ class LedgerAudit:
             if (earlier := seen.setdefault(prompt, group_id)) != group_id:
                 self._prompts.fail(f"{self._place(group_id)} repeats {_named(prompt)}, which was group {earlier}")
 
-    def _check_epochs(self) -> None:
+    def _check_epochs(self, order: PromptOrder) -> None:
         """Check that a short step, or an early end of the run, came only once the prompts had run out."""
         for step, epochs, fault in self._short:
-            if unsettled := self._unsettled(epochs, step):
+            if unsettled := self._unsettled(order, epochs, step):
                 self._ledger.fail(f"{fault}, with {_named(unsettled)} still to come")
         epochs_run = self._reader.exhausted_epochs
-        if epochs_run and (unsettled := self._unsettled(epochs_run, self._reader.steps)):
+        if epochs_run and (unsettled := self._unsettled(order, epochs_run, self._reader.steps)):
             self._prompts.fail(f"the run ended for want of prompts, but {_named(unsettled)} was skipped")
 
-    def _unsettled(self, epochs: int, by_step: int) -> Prompt | None:
+    def _unsettled(self, order: PromptOrder, epochs: int, by_step: int) -> Prompt | None:
         settled = {each.prompt for each in self._settled.values() if (each.step or 0) <= by_step}
-        every = PromptOrder(self._reader.sources, epochs=epochs, shuffle=False)
+        every = replace(order, epochs=epochs, shuffle=False)
         return next((prompt for prompt in every if prompt not in settled), None)
 
     def _place(self, group_id: int) -> str:

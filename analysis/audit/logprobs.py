@@ -48,7 +48,7 @@ class EpisodeSample:
         self.pruned = 0  # episodes with tokens of versions that the chain no longer has
         self.foreign = 0  # episodes that no version sampled
         self._size, self._kept = size, reader.kept
-        self._random = random.Random(reader.identity["fixed"]["run.seed"] if reader.identity else 0)
+        self._random = random.Random(reader.order.seed if reader.order else 0)
         # The last step under keep_cache. A process that committed no step shows only in the events.
         changes = [each for each in reader.events_of("changed") if each.get("key") == "rollout.keep_cache"]
         self._cached_until = max((each["step"] for each in changes if isinstance(each.get("step"), int)), default=-1)

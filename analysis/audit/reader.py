@@ -23,7 +23,7 @@ from offbeat.experience.columns import REQUIRED
 from offbeat.experience.config import GroupConfig, StoreError
 from offbeat.experience.journal import Admitted, Journal
 from offbeat.experience.log import Log, read_table
-from offbeat.experience.prompts import Source
+from offbeat.experience.prompts import PromptOrder, Source
 from offbeat.experience.records import FOREIGN
 from offbeat.experience.schema import PER_ROW, SCHEMA, from_arrow
 from offbeat.learner.checkpoints import Checkpoints
@@ -69,8 +69,8 @@ class LogFile:
 class RunReader:
     def __init__(self, folder: RunFolder, files: Check, weights: Check) -> None:
         self.folder, self._files = folder, files
-        self.identity: dict[str, Any] | None = None
-        self.sources: list[Source] = []
+        self.order: PromptOrder | None = None  # with no limit on epochs; None if run.json cannot be read
+        self.has_foreign = False  # whether another model samples too
         self.forked_at: int | None = None
         self.policy, self.policy_index, self.roles = POLICY, 0, 0  # no named role, where the recipe has no `policies`
         self.recipe: Recipe | None = None
@@ -104,10 +104,10 @@ class RunReader:
 
     def admits(self, policy: str) -> bool:
         """Whether rows of this policy belong in the log."""
-        return self.identity is None or policy == self.policy or (policy == FOREIGN and FOREIGN in self.identity)
+        return self.order is None or policy == self.policy or (policy == FOREIGN and self.has_foreign)
 
     def source_model(self, override: str | None) -> ModelConfig | None:
-        if self.identity is None or self.recipe is None:
+        if self.order is None or self.recipe is None:
             return None
         try:
             return self.folder.source_model(override)
@@ -174,22 +174,21 @@ class RunReader:
         try:
             if (identity := folder.read_identity()) is None:
                 raise OffbeatError(f"{folder.identity} is missing. Restore it from a copy.")
-            self.sources = [
+            sources = [
                 Source(each["name"], np.setdiff1d(np.arange(each["rows"]), each["skipped"]), float(each["weight"]))
                 for each in identity["sources"]
             ]
             self.forked_at = int(identity["forked_from"]["version"]) if identity["forked_from"] else None
             if own := identity.get("policy"):
                 self.policy, self.policy_index, self.roles = str(own["name"]), int(own["lane"]), len(own["roles"])
-            fixed, model = identity["fixed"], identity["model"]
+            order = PromptOrder(sources, identity["fixed"]["run.seed"], shuffle=identity["fixed"]["data.shuffle"])
             if not (
-                all(len(source.prompt_ids) and source.weight > 0 for source in self.sources)
-                and 0 <= fixed["run.seed"] < 2**32
-                and "data.shuffle" in fixed
-                and {"name", "revision", "fingerprint"} <= model.keys()
+                all(len(source.prompt_ids) and source.weight > 0 for source in sources)
+                and 0 <= order.seed < 2**32
+                and {"name", "revision", "fingerprint"} <= identity["model"].keys()
             ):
                 raise ValueError
-            self.identity = identity
+            self.order, self.has_foreign = order, FOREIGN in identity
         except OffbeatError as error:
             if newer:
                 raise

@@ -8,8 +8,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
 from offbeat.analysis.audit.findings import Check, counted
 from offbeat.analysis.audit.reader import RunReader
 from offbeat.learner.checkpoints import Checkpoints
@@ -82,10 +80,10 @@ def rebuild(
         yield 0, module
     for link in chain.links():
         if link.anchor and link.version == weights.version:
-            before = _digests(weights)
+            before = weights.checksums()
             if _follow(chain, link, weights, check):
                 compared += 1
-                if differing := [name for name, digest in _digests(weights).items() if digest != before[name]]:
+                if differing := [name for name, digest in weights.checksums().items() if digest != before[name]]:
                     check.fail(f"{_name(link.version, True)} and the deltas up to it disagree on {differing[0]}")
         elif not link.anchor and link.version != weights.version + 1:
             _follow(chain, link, None, check)
@@ -130,15 +128,6 @@ def _follow(chain: Chain, link: Link, weights: HostCopy | None, check: Check) ->
             check.skip("the run pruned its chain during the audit. Audit it again")
         return False
     return True
-
-
-def _digests(weights: HostCopy) -> dict[str, int]:
-    import torch
-
-    return {
-        name: xxhash.xxh3_64_intdigest(tensor.view(-1).view(torch.uint8).numpy().data)
-        for name, tensor in weights.tensors.items()
-    }
 
 
 def _name(version: int, anchor: bool) -> str:

@@ -31,7 +31,6 @@ class Request:
     """One reply, as an engine served it. Times are Unix seconds."""
 
     group_id: int
-    asked: float
     first: float
     last: float
     prompt: int
@@ -69,10 +68,11 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
         finished = {"finished": True, "resumed": False}.get(event.get("event", ""), finished)
         history.gpus = event.get("gpus", 0.0) if event.get("event") == "engine" else history.gpus
     count, algorithm = log.count(), recipe.algorithm
+    remedy = f"Train on with run.steps={count + 2 * FEWEST_STEPS}, and plan again."
     if count - start < FEWEST_STEPS:
         raise OffbeatError(
             f"{folder.root} is too short to plan from: it has made {count - start} steps since it was last started, "
-            f"and a plan needs {FEWEST_STEPS}. Train on with run.steps={count + 2 * FEWEST_STEPS}."
+            f"and a plan needs {FEWEST_STEPS}. {remedy}"
         )
     enough = max(_ENOUGH_EPISODES // (algorithm.groups_per_step * algorithm.group_size), 2 * FEWEST_STEPS)
     numbers = range(max(start, count - enough), count)
@@ -118,18 +118,14 @@ def read_history(folder: RunFolder, recipe: Recipe) -> History:
     history.whole_run = count if not numbers[0] and count == recipe.run.steps else None
     if not history.requests:
         raise OffbeatError(
-            f"{folder.experience}: its episodes have no timings, as in runs of earlier releases. Train on with "
-            f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
+            f"{folder.experience}: its episodes have no timings, as in runs of earlier releases. {remedy}"
         )
     if all(each.turn.tokens < 2 for own in history.requests.values() for each in own):
         raise OffbeatError(
             f"{folder.root}: no reply has two tokens, so no pass can be timed. Plan from longer replies."
         )
     if len(history.steps) < 2 or not history.groups:
-        raise OffbeatError(
-            f"{folder.timeline} is missing, or covers too few of the run's steps. Train on with "
-            f"run.steps={count + 2 * FEWEST_STEPS}, and plan again."
-        )
+        raise OffbeatError(f"{folder.timeline} is missing, or covers too few of the run's steps. {remedy}")
     # A group that the log lacks was admitted at one of the last `max_staleness` versions, or at the newest.
     behind = min(algorithm.max_staleness + 1, len(history.steps))
     end = math.inf if finished else history.steps[-behind].published
@@ -164,12 +160,11 @@ def _add(history: History, group: Group) -> tuple[GroupTrace, bool]:
         # After a move, only the last worker's requests are known, and its first may be part of a reply.
         unknown = max(len(replies) - len(timing["turns"]), 0)
         turns, since, cached = [turn for turn, _ in replies[:unknown]], 0.0, None
-        whole = not unknown
+        whole, began = not unknown, timing["start"]
         for (turn, versions), (asked, first, last, tokens) in zip(replies[unknown:], timing["turns"], strict=False):
             turns.append(replace(turn, wait=asked - since))
-            times = (timing["start"] + each for each in (asked, first, last))
             if tokens == turn.tokens:
-                request = Request(group.group_id, next(times), next(times), next(times), prompt, turn, cached, versions)
+                request = Request(group.group_id, began + first, began + last, prompt, turn, cached, versions)
                 history.requests[timing["worker"]].append(request)
             since, cached, whole = last, max(versions), whole and tokens == turn.tokens
         rows = [each for each in episode.segments if (each.advantages if history.skips else each.loss_mask).any()]

@@ -4,47 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_origin, get_type_hints
 
 from offbeat.errors import OffbeatError
 from offbeat.experience.log import Log
 from offbeat.orchestrator.recipe import load_recipe, to_tree
 from offbeat.orchestrator.run_folder import RunFolder
 
-KEYS = (
-    "algorithm.max_staleness",
-    "algorithm.groups_per_step",
-    "algorithm.group_size",
-    "algorithm.on_deadline",
-    "rollout.workers",
-    "rollout.concurrency",
-    "rollout.keep_cache",
-    "rollout.partial",
-    "learner.workers",
-    "learner.stream",
-    "learner.share_prefixes",
-    "store.pacing",
-    "run.steps",
-)
-
 
 @dataclass(frozen=True)
 class Layout:
-    max_staleness: int = 2
-    groups_per_step: int = 4
-    group_size: int = 8
-    on_deadline: Literal["wait", "drop"] = "wait"
-    rollout_workers: int = 1
-    concurrency: int = 64
-    keep_cache: bool = False
-    partial: bool = True
-    learner_workers: int = 1
-    stream: bool = True
-    share_prefixes: bool = True
-    pacing: bool = True
-    steps: int | None = None  # None: the steady state of a long run
+    """The settings that a simulation runs with. A field that a plan can change is annotated with its recipe key."""
+
+    max_staleness: Annotated[int, "algorithm.max_staleness"] = 2
+    groups_per_step: Annotated[int, "algorithm.groups_per_step"] = 4
+    group_size: Annotated[int, "algorithm.group_size"] = 8
+    on_deadline: Annotated[Literal["wait", "drop"], "algorithm.on_deadline"] = "wait"
+    rollout_workers: Annotated[int, "rollout.workers"] = 1
+    concurrency: Annotated[int, "rollout.concurrency"] = 64
+    keep_cache: Annotated[bool, "rollout.keep_cache"] = False
+    partial: Annotated[bool, "rollout.partial"] = True
+    learner_workers: Annotated[int, "learner.workers"] = 1
+    stream: Annotated[bool, "learner.stream"] = True
+    share_prefixes: Annotated[bool, "learner.share_prefixes"] = True
+    pacing: Annotated[bool, "store.pacing"] = True
+    steps: Annotated[int | None, "run.steps"] = None  # None: the steady state of a long run
     filter_equal: bool = False  # this and the next are always the run's own
     filter_by: str | None = None
+
+
+_HINTS = get_type_hints(Layout, include_extras=True)
+KEYS = {hint.__metadata__[0]: name for name, hint in _HINTS.items() if get_origin(hint) is Annotated}  # to field names
 
 
 def read_layout(folder: RunFolder, overrides: Sequence[str]) -> Layout:
@@ -59,24 +49,13 @@ def read_layout(folder: RunFolder, overrides: Sequence[str]) -> Layout:
                 f"A plan can change {', '.join(KEYS)}."
             )
     given = {each.partition("=")[0].strip() for each in overrides}
-    algorithm, rollout, learner = recipe.algorithm, recipe.rollout, recipe.learner
-    return Layout(
-        algorithm.max_staleness,
-        algorithm.groups_per_step,
-        algorithm.group_size if "algorithm.group_size" in given else algorithm.size_at(Log(folder.experience).count()),
-        algorithm.on_deadline,
-        rollout.most,
-        rollout.concurrency,
-        rollout.keep_cache,
-        rollout.partial,
-        learner.fewest,
-        learner.stream,
-        learner.share_prefixes,
-        recipe.store.pacing,
-        recipe.run.steps if "run.steps" in given else None,
-        algorithm.filter_equal,
-        algorithm.filter_by,
-    )
+    now["rollout.workers"], now["learner.workers"] = recipe.rollout.most, recipe.learner.fewest  # of an elastic range
+    if "algorithm.group_size" not in given:
+        now["algorithm.group_size"] = recipe.algorithm.size_at(Log(folder.experience).count())
+    if "run.steps" not in given:
+        now["run.steps"] = None
+    values = {name: now[key] for key, name in KEYS.items()}
+    return Layout(**values, filter_equal=recipe.algorithm.filter_equal, filter_by=recipe.algorithm.filter_by)
 
 
 def _leaves(tree: dict[str, Any]) -> Iterator[tuple[str, Any]]:

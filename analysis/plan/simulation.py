@@ -10,7 +10,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from offbeat.analysis.plan.costs import Costs
@@ -51,15 +51,12 @@ class _Totals:
     seconds: float = 0
     tokens: float = 0
     lag: float = 0
+    max_lag: int = 0
     learner_busy: float = 0
     rollout_busy: float = 0
     waits: float = 0
     dropped: float = 0
     moves: float = 0
-
-    def add(self, other: _Totals, sign: int) -> None:
-        for each in fields(self):
-            setattr(self, each.name, getattr(self, each.name) + sign * getattr(other, each.name))
 
 
 def predict(workload: Workload, costs: Costs, layout: Layout, episodes: int = _EPISODES) -> Prediction:
@@ -72,20 +69,18 @@ def predict(workload: Workload, costs: Costs, layout: Layout, episodes: int = _E
     else:
         skipped = min(WARM_UP, layout.steps - 1)
         ends = [layout.steps] * math.ceil(wanted / (layout.steps - skipped))
-    total, max_lag = _Totals(), 0
+    total = _Totals()
     for seed, end in enumerate(ends):
         simulation = _Simulation(workload, costs, layout, seed)
-        total.add(simulation.run_to(skipped), -1)
-        simulation.max_lag = 0
-        total.add(simulation.run_to(end), 1)
-        max_lag = max(max_lag, simulation.max_lag)
+        simulation.run_to(skipped, _Totals())
+        simulation.run_to(end, total)
     seconds = max(total.seconds, 1e-9)
     return Prediction(
         layout,
         step_seconds=seconds / total.steps,
         tokens_per_second=total.tokens / seconds,
         mean_lag=abs(round(total.lag / max(total.tokens, 1), 6)),
-        max_lag=max_lag,
+        max_lag=total.max_lag,
         learner_idle=max(1 - total.learner_busy / seconds, 0.0),
         rollout_idle=max(1 - total.rollout_busy / seconds / layout.rollout_workers, 0.0),
         in_environment=total.waits / seconds,
@@ -108,7 +103,6 @@ class _Worker:
 
 class _Simulation:
     def __init__(self, workload: Workload, costs: Costs, layout: Layout, seed: int) -> None:
-        self.max_lag = 0
         self._workload, self._costs, self._layout, self._rng = workload, costs, layout, random.Random(seed)
         config = GroupConfig(
             group_size=layout.group_size,
@@ -136,19 +130,20 @@ class _Simulation:
         self._store.admitting = True
         self._take()
 
-    def run_to(self, steps: int) -> _Totals:
-        """Go on until so many steps are trained. Returns the totals since the start."""
+    def run_to(self, steps: int, totals: _Totals) -> None:
+        """Go on until so many steps are trained, and add what happens meanwhile to `totals`."""
+        self._totals, began = totals, self._now
+        totals.steps += steps - self._step
         while self._step < steps:
             if self._store.failure or not self._events:
                 raise OffbeatError(f"The simulated run stops at step {self._step}. {self._store.failure or ''}")
             self._now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
+        totals.seconds += self._now - began
         for worker in self._workers.values():
             worker.engine.advance(self._now)
-        totals = self._totals
-        totals.steps, totals.seconds = steps, self._now
-        totals.rollout_busy = sum(worker.engine.busy for worker in self._workers.values())
-        return totals
+            totals.rollout_busy += worker.engine.busy
+            worker.engine.busy = 0.0
 
     def _after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
         heapq.heappush(self._events, (self._now + seconds, next(self._order), action, arguments))
@@ -163,7 +158,8 @@ class _Simulation:
             for episode in episodes:
                 self._totals.tokens += episode.trace.tokens
                 self._totals.lag += self._step * episode.trace.tokens - episode.versions
-                self.max_lag = max(self.max_lag, 0 if episode.oldest is None else self._step - episode.oldest)
+                lag = 0 if episode.oldest is None else self._step - episode.oldest
+                self._totals.max_lag = max(self._totals.max_lag, lag)
         self._taking = self._taken < self._layout.groups_per_step
         self._deliver()
         if self._pending and not self._learning and (self._layout.stream or not self._taking):

@@ -15,6 +15,7 @@ from benchmarks.gpu_check.models import Shape
 from benchmarks.gpu_check.part import NotRun, Part
 from offbeat.experience.records import Episode, Group, Outcome, Prompt, Segment
 from offbeat.learner.learner import Learner
+from offbeat.learner.probe import Probe
 
 _ADVANTAGES = (1.0, -1.0, 0.5, -0.5, 1.5, -1.5, 0.75, -0.75)  # none is 0, or the learner would skip its row
 
@@ -71,7 +72,7 @@ class Workload:
 def choose_attention(part: Part, learner: Learner, path: str) -> None:
     if path == "flex" and not part.gpu:
         raise NotRun("FlexAttention has no backward pass on a CPU")
-    learner.policy.probe(paths=(path,))
+    Probe(learner.policy).run(paths=(path,))
     if learner.policy.attention != path:
         raise RuntimeError(f"the start-up probe refused {path} attention. See {part.name}.log")
 

@@ -156,7 +156,7 @@ def stepped(arrivals, slowness=lambda number: 1.0):
             if not each["left"]:
                 turn, versions = TurnTrace(0.0, 0, 0, each["tokens"]), {0: each["tokens"]}
                 group = len(history.requests["w"])
-                request = Request(group, each["asked"], each["first"], now, each["prompt"], turn, None, versions)
+                request = Request(group, each["first"], now, each["prompt"], turn, None, versions)
                 history.requests["w"].append(request)
         running = [each for each in running if each["left"]]
     history.complete = 0.0, min((each["asked"] for each in running), default=now)

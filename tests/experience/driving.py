@@ -1,5 +1,7 @@
 """Driving a store by hand, in place of workers and a controller."""
 
+from collections import Counter
+
 import numpy as np
 
 from offbeat.experience.config import GroupConfig
@@ -70,3 +72,8 @@ def group_of(rewards, lengths=None, group_id=0, reasons=None, turns=None):
         own = [Turn(*turn) for turn in turns[member]] if turns else [Turn(length, reward or 0.0)]
         episodes.append(Episode(member, [segment], Outcome(reasons[member] if reasons else "stop", reward, turns=own)))
     return Group(group_id, Prompt("train", 0, group_id), 0, 1.0, episodes)
+
+
+def drop_reasons(store, policy_index=0):
+    """How many groups have been dropped since the last commit, by reason."""
+    return Counter(group.dropped for group in store.to_commit(None, policy_index))

@@ -37,7 +37,7 @@ def test_any_order_of_events_keeps_the_bound_loses_no_slot_and_never_deadlocks(p
                 ledger.finish(group)
                 finished.add(group)
             else:
-                ledger.drop(group, "filtered")
+                ledger.drop(group)
                 dropped += 1
         elif action == "place":
             step, free = ledger.step, ledger.free_slots

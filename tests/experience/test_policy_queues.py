@@ -14,7 +14,7 @@ from offbeat.experience.messages import Progress, Report, Sampling
 from offbeat.experience.policy_queue import PolicyQueue
 from offbeat.experience.records import DropReason, Outcome
 from offbeat.experience.store import Store
-from tests.experience.driving import order, span
+from tests.experience.driving import drop_reasons, order, span
 
 
 def open_queues(queues, prompts=None, journal=()):
@@ -99,7 +99,7 @@ def test_failures_between_scored_groups_do_not_end_the_run_of_a_policy_that_seld
     store = open_queues([queue("often", max_staleness=20), queue("seldom", max_staleness=20)])
     for each in store.poll("w").assignments[:40]:
         fail(store, each, [0, 1]) if each.group_id % 2 else play(store, each, {"often": (0.0, 1.0)})
-    assert store.failure is None and store.queues[1].ledger.dropped == {"unscored": 20, "unused": 20}
+    assert store.failure is None and drop_reasons(store, 1) == {"unscored": 20, "unused": 20}
 
 
 @settings(max_examples=60)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from offbeat.experience.messages import Progress, Report, Sampling
 from offbeat.experience.records import DropReason
-from tests.experience.driving import close_step, finish, open_store, span
+from tests.experience.driving import close_step, drop_reasons, finish, open_store, span
 
 
 def test_every_way_in_which_a_group_ends_returns_its_slot():
@@ -240,4 +240,4 @@ def test_through_lost_workers_and_crashes_each_prompt_is_settled_once_within_the
 def test_an_unscored_group_is_not_blamed_on_the_filter():
     store = open_store(max_filtered=1)
     finish(store, store.poll("w").assignments[0], rewards=(None,))
-    assert (store.queues[0].ledger.dropped, store.failure) == ({"unscored": 1}, None)
+    assert (drop_reasons(store), store.failure) == ({"unscored": 1}, None)

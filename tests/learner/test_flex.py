@@ -10,6 +10,7 @@ from torch.nn.attention import flex_attention
 from offbeat.learner import attention, flex
 from offbeat.learner.packing import Row, Tree
 from offbeat.learner.prefixes import PrefixCache
+from offbeat.learner.probe import Probe
 from tests.learner.naive import distance, last_gradient, learner_of, make_groups, model_of, naive_step, run_step
 from tests.learner.test_prefixes import long_group
 from tests.tiny import plain_logprobs, tiny_model
@@ -61,7 +62,7 @@ def test_the_listed_blocks_show_each_node_its_ancestors_and_no_more(cached, repl
 @pytest.mark.parametrize("path", attention.PATHS)
 def test_each_path_gives_the_naive_gradient(model_folder, uncompiled, path):
     model, learner = model_of(model_folder("qwen3")), learner_of(model_folder("qwen3"))
-    learner.policy.probe([path])
+    Probe(learner.policy).run([path])
     assert (learner.policy.attention, learner.policy.caches) == (path, path != "dense")
     groups = make_groups(model, 2)
     for way in {}, {"micro_batch_tokens": 12, "activation_checkpointing": True}:
@@ -72,7 +73,7 @@ def test_each_path_gives_the_naive_gradient(model_folder, uncompiled, path):
 def test_a_path_that_fails_gives_way_and_says_so(model_folder, caplog):
     policy = learner_of(model_folder()).policy
     with torch.compiler.set_stance("force_eager"):
-        policy.probe(attention.PATHS)
+        Probe(policy).run(attention.PATHS)
     assert policy.attention == "blocked"
     assert "uses blocked attention, since flex attention failed (NotImplementedError: FlexAttention" in caplog.text
 
@@ -85,7 +86,7 @@ def test_a_path_whose_backward_alone_is_wrong_gives_way_and_says_so(model_folder
 
     monkeypatch.setattr(flex.Flex, "__call__", wrong)
     policy = learner_of(model_folder()).policy
-    policy.probe(attention.PATHS)
+    Probe(policy).run(attention.PATHS)
     assert policy.attention == "blocked" and "since flex attention disagreed" in caplog.text
 
 

@@ -17,6 +17,7 @@ from offbeat.learner import attention, probe, swap
 from offbeat.learner.checkpoints import Checkpoints
 from offbeat.learner.config import LearnerError
 from offbeat.learner.learner import COMPUTE, Learner
+from offbeat.learner.probe import Probe
 from offbeat.models.config import ModelConfig
 from offbeat.models.loading import published_parameters
 from offbeat.weight_sync.host_copy import HostCopy
@@ -77,7 +78,7 @@ def probe_with_broken_flex(learner, groups, with_gradients):
         return kernel
 
     with mock.patch.object(attention, "Flex", flex), mock.patch.object(probe.log, "warning") as warning:
-        learner.policy.probe(attention.PATHS)
+        Probe(learner.policy).run(attention.PATHS)
     run_step(learner, groups, lr=0.0)
     return warning.call_args.args[0] % warning.call_args.args[1:], last_gradient(learner)
 

@@ -83,6 +83,7 @@ class ScriptedEngine:
         self.reply, self.delay, self.chunk = reply, delay, chunk
         self.version, self.weights = 0, None
         self.requests, self.updates, self.running = [], [], 0
+        self.tokens_sampled = 0
 
     async def generate(self, request):
         self.requests.append(request)
@@ -98,6 +99,7 @@ class ScriptedEngine:
                 tokens = tokens[:stop]
                 said, left = said + len(tokens), left - len(tokens)
                 reason = "stop" if stop else None if left else "length"
+                self.tokens_sampled += len(tokens)
                 yield Chunk(tokens, [-token / 8 for token in tokens], self.version, reason)
                 if reason:
                     return

@@ -250,7 +250,7 @@ def test_an_episode_handed_over_at_any_reported_point_ends_the_same(template, st
         assert episode.outcome == whole.outcome
         for ours, theirs in zip(episode.merged(), whole.merged(), strict=True):
             np.testing.assert_equal(asdict(ours), asdict(theirs))
-        assert worker.tokens_sampled == len(sampled(whole)) - len(sampled(so_far))
+        assert second.tokens_sampled == len(sampled(whole)) - len(sampled(so_far))
         assert len(game.ended) == env.multi_turn
     assert points == set(range(len(sampled(whole)) + 1))
 

@@ -84,7 +84,7 @@ def test_a_role_that_no_policy_plays_leaves_the_episode_unscored():
 
 def test_a_recalled_group_is_returned_with_all_its_tokens_and_its_environment_open():
     async def script():
-        await until(lambda: worker.tokens_sampled > 3)
+        await until(lambda: engine.tokens_sampled > 3)
         store.recalled = [0]
         await until(lambda: any(report.returned == [0] for report in store.reports))
         assert not worker.episodes and not engine.running
@@ -93,14 +93,14 @@ def test_a_recalled_group_is_returned_with_all_its_tokens_and_its_environment_op
     worker = make_worker(engine, store, game, env=game_config(), report_interval=60)
     asyncio.run(serve(worker, script))
     so_far = store.episodes[0, 0]
-    assert 3 < len(sampled(so_far)) == worker.tokens_sampled < 32 and not game.ended
+    assert 3 < len(sampled(so_far)) == engine.tokens_sampled < 32 and not game.ended
     episode = play(ScriptedEngine(ids("a")), replace(assignment(), episodes=[so_far]), game, env=game_config())
     assert len(sampled(episode)) == 32 and game.ended == ["game/0"]
 
 
 def test_without_partial_rollouts_each_episode_has_one_version(tmp_path):
     async def script():
-        await until(lambda: worker.tokens_sampled)
+        await until(lambda: engine.tokens_sampled)
         store.head = 1
         await until(lambda: not worker._may_begin.is_set())
         store.queued = [second]
@@ -108,6 +108,7 @@ def test_without_partial_rollouts_each_episode_has_one_version(tmp_path):
 
     store = MemoryStore(assignment(), second := assignment(group_id=1), chain=chain_to(tmp_path, 1))
     store.queued.pop()
-    worker = make_worker(syncing_engine(delay=0.003), store, partial=False)
+    engine = syncing_engine(delay=0.003)
+    worker = make_worker(engine, store, partial=False)
     asyncio.run(serve(worker, script))
     assert [set(each.merged()[0].versions[5:].tolist()) for each in store.episodes.values()] == [{0}, {1}]

@@ -75,12 +75,12 @@ def test_a_late_worker_catches_up_in_one_update_of_bounded_size_before_it_report
 def test_generation_goes_on_while_a_version_is_fetched(tmp_path):
     class Slow(MemoryStore):
         async def parts(self, link):
-            before = worker.tokens_sampled
-            await until(lambda: worker.tokens_sampled > before + 3)
+            before = engine.tokens_sampled
+            await until(lambda: engine.tokens_sampled > before + 3)
             return await super().parts(link)
 
     async def script():
-        await until(lambda: worker.tokens_sampled)
+        await until(lambda: engine.tokens_sampled)
         store.head = 2
         await until(lambda: store.reports[-1].versions == (2,) and newest_version(store.episodes[0, 0]) == 2)
 
