@@ -14,6 +14,7 @@ import pyarrow as pa
 import ray
 
 from offbeat.actors.base import BaseActor, import_models
+from offbeat.actors.handle import Actor
 from offbeat.actors.model_copy import local_model
 from offbeat.actors.specs import LearnerSpec, StepSettings
 from offbeat.actors.store_actor import StoreActor
@@ -27,15 +28,15 @@ T = TypeVar("T")
 
 
 class LearnerActor(BaseActor):
-    async def prepare(self, spec: LearnerSpec, store: StoreActor, incarnation: int) -> str:
+    async def prepare(self, spec: LearnerSpec, store: Actor[StoreActor], incarnation: int) -> str:
         """Find the models. Returns an address at which the ranks can meet, should this one be rank 0."""
         node = ray.util.get_node_ip_address()
         spec.paths.require_visible(spec.run_id, "learner", node)
         self._spec, self._store, self._incarnation = spec, store, incarnation
         self._thread = ThreadPoolExecutor(1, "learner")
         self._checkpoints = Checkpoints(spec.paths.checkpoints)
-        self._model: ModelConfig = await local_model(spec.model, store)
-        self._teacher = await local_model(spec.teacher, store) if spec.teacher else None
+        self._model: ModelConfig = await local_model(spec.model, store.remote)
+        self._teacher = await local_model(spec.teacher, store.remote) if spec.teacher else None
         self._saving: Future[Any] | None = None
         self._port = socket.socket()
         self._port.bind((node, 0))
@@ -81,15 +82,12 @@ class LearnerActor(BaseActor):
     async def publish(self, version: int, anchor: bool) -> int:
         """Send this rank's parts of the delta, or of an anchor, to the store. Returns the model's dense size."""
 
-        loop = asyncio.get_running_loop()
-
         def send(parts: Iterable[bytes]) -> None:
-            sent = None
+            sent, index = None, self._spec.policy_index
             for part in parts:  # the next is coded while this one is written
                 if sent is not None:
                     sent.result()
-                put = self._store.put_part(self._incarnation, version, part, anchor, self._spec.policy_index)
-                sent = asyncio.run_coroutine_threadsafe(put, loop)
+                sent = self._store.submit(StoreActor.put_part, self._incarnation, version, part, anchor, index).future()
             if sent is not None:
                 sent.result()
 

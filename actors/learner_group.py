@@ -72,7 +72,7 @@ class LearnerGroup(Role[LearnerActor]):
     async def start(self, actors: list[Actor[LearnerActor]], incarnation: int) -> None:
         self._actors, self.incarnation, demand = actors, incarnation, self._demand
         store, ranks = await self._store.actor(), list(map(self._supervisor.starting, actors))
-        addresses = await all_of(rank.prepare(self.spec, store.remote, incarnation) for rank in ranks)
+        addresses = await all_of(rank.prepare(self.spec, store, incarnation) for rank in ranks)
         await self._devices.lock.acquire(self)
         await all_of(
             rank.start(index, len(ranks), addresses[0], demand.threads, demand.gpus) for index, rank in enumerate(ranks)

@@ -11,7 +11,7 @@ import ray
 from offbeat.actors.base import BaseActor, reduce_gc
 from offbeat.experience.config import StoreError
 from offbeat.experience.service import StoreService
-from offbeat.experience.specs import Recovered, StoreSpec
+from offbeat.experience.specs import Recovered, StoreSpec, Summary
 from offbeat.storage.disk import Disk
 from offbeat.storage.paths import RunPaths
 from offbeat.weight_sync.chain import Chain, Link
@@ -40,11 +40,13 @@ class StoreActor(BaseActor, StoreService):
         if self._spec.paths is None:
             self._scratch.cleanup()
 
-    # Reading weights
+    async def summary(self, step: int, policy_index: int = 0) -> Summary:
+        summary, chain = await super().summary(step, policy_index), self._chains[policy_index]
+        if link := chain.link(step + 1) or chain.link(step + 1, anchor=True):
+            summary.metrics.update({"sync/bytes": link.bytes, "sync/dense_bytes": link.dense_bytes})
+        return summary
 
-    async def link(self, version: int, policy_index: int = 0) -> Link | None:
-        chain = self._chains[policy_index]
-        return chain.link(version) or chain.link(version, anchor=True)
+    # Reading weights
 
     async def route(self, have: int | None, want: int, policy_index: int = 0) -> list[Link]:
         return await self._disk.run(lambda: self._chains[policy_index].route(have, want))

@@ -15,6 +15,7 @@ from offbeat.experience.specs import Recovered, StoreSpec
 
 class StoreHandle(Role[StoreActor]):
     kind, role = StoreActor, "store"
+    kill_when_lost = False  # one that raised can still flush its journal
 
     def __init__(self, supervisor: Supervisor, spec: StoreSpec) -> None:
         self.client = client(StoreActor, self._send)  # its calls wait for the store to start; a failure ends the run

@@ -1,6 +1,6 @@
 """The supervisor, which places actors, watches their heartbeats and restarts them.
 
-Every wait in the controller runs under `Supervisor.run`, so it ends when any role fails for good.
+The controller's every wait is raced against `Supervisor.tasks`, so it ends when any role fails for good.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import itertools
 import time
 import uuid
 from collections.abc import Callable, Coroutine
-from typing import Any, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol
 
 import ray
 from ray.exceptions import RayError
@@ -25,7 +25,6 @@ from offbeat.errors import OffbeatError
 from offbeat.storage.paths import POLICY
 from offbeat.waiting import BackgroundTasks, all_of, first
 
-T = TypeVar("T")
 Work = Callable[[], Coroutine[Any, Any, None]]
 
 _REMINDER = 10.0  # seconds between lines that say what the run is waiting for
@@ -47,6 +46,7 @@ class Role(Generic[A]):
     kind: type[A]
     role: str  # its key in `Supervisor.demands`
     sharers = 1  # groups of actors that share one placement group, and so its devices
+    kill_when_lost = True
     has_started = False
 
     async def start(self, actors: list[Actor[A]], incarnation: int) -> None:
@@ -80,9 +80,6 @@ class Supervisor:
         self._placement_groups: list[Any] = []
         self._reminded = 0.0
 
-    async def run(self, job: Coroutine[Any, Any, T]) -> T:
-        return await first(self.tasks.failure(), job)
-
     def release(self) -> None:
         """Kill every actor and free every placement group."""
         for actor in list(self._actors.values()):
@@ -104,12 +101,11 @@ class Supervisor:
                 return await first(*map(self._watch, actors), *([work()] if work else []))
             except ActorLost as error:
                 loss = await self._root_cause(error, actors)
-            if role.is_fatal(loss):  # they are left to the run's end, since a store that raised can still flush
-                await role.stopped(actors)
-                raise self.fatal(loss)
-            for actor in actors:
+            for actor in actors if role.kill_when_lost else []:
                 self.kill(actor)
             await role.stopped(actors)
+            if role.is_fatal(loss):
+                raise self.fatal(loss)
             await self._count_restart(loss)
 
     def starting(self, actor: Actor[A]) -> A:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import json
 import math
@@ -58,8 +57,8 @@ PER_ROW = SCHEMA.names[: SCHEMA.names.index("tokens")]
 
 def _schema() -> pa.Schema:
     """`SCHEMA` and the optional columns, even if all null: readers take a folder's columns from its first file."""
-    optional = (pa.field(name, _arrow_type(column)) for name, column in COLUMNS.items() if column.optional)
-    return functools.reduce(pa.Schema.append, optional, SCHEMA)
+    added = {name: column for name, column in COLUMNS.items() if name not in SCHEMA.names}  # a reserved one has a type
+    return pa.schema([*SCHEMA, *(pa.field(name, _arrow_type(column)) for name, column in added.items())])
 
 
 def to_table(
@@ -171,6 +170,6 @@ def _arrays(column: pa.ChunkedArray) -> Iterator[Any]:
 def _array(values: pa.Array) -> Any:
     shape = [len(values)]
     while pa.types.is_nested(values.type):
-        shape.append(len(values[0]))
+        shape.append(len(values[0]) if len(values) else 0)
         values = values.flatten()
     return values.to_numpy(zero_copy_only=False).reshape(shape)

@@ -55,9 +55,8 @@ class Checkpoints:
             raise LearnerError(f"{staged} is empty. Put run.dir on a disk that every learner rank shares.")
         files = {str(path.relative_to(staged)): {"bytes": path.stat().st_size, "xxh3": _digest(path)} for path in paths}
         (staged / MANIFEST).write_text(json.dumps({"version": version, "files": files}, indent=1))
-        if self.path(version).exists():
-            self._remove(version)
-        publish_folder(staged, self.path(version))
+        publish_folder(staged, self.path(version), self._aside("retired", version))
+        self.discard_unpublished()
         self._damaged.discard(version)
 
     def damage(self, version: int, *, checksums: bool = True) -> str | None:

@@ -25,7 +25,7 @@ from offbeat.orchestrator.preparation import Prepared
 from offbeat.orchestrator.recipe import to_tree
 from offbeat.orchestrator.recorder import Recorder
 from offbeat.orchestrator.resume import report_resume
-from offbeat.orchestrator.run import OutOfPrompts, Run, RunRollout
+from offbeat.orchestrator.run import OutOfPrompts, Run
 from offbeat.orchestrator.run_folder import RunFolder
 from offbeat.orchestrator.signals import StopSignals
 from offbeat.orchestrator.terminal import Terminal, label
@@ -118,11 +118,11 @@ class _Training:
     async def _train_policy(self, trainer: Trainer) -> int | None:
         """Run the loop, and export the policy. Returns `data.epochs` if the prompts ran out."""
         index, name, epochs = trainer.policy_index, trainer.policy, None
-        steps, rollout = self._unfinished[index].steps, RunRollout(self._supervisor, self._store, index)
+        steps = self._unfinished[index].steps
         metrics = MetricsLog(self._supervisor, self._store, self._out, self._folder, trainer)
         await metrics.catch_up(trainer.version, trainer.metrics)
         try:
-            await self._loop(Run(self._store, trainer, rollout, steps, metrics, self._evaluations))
+            await self._loop(Run(self._store, trainer, self._supervisor.tasks, steps, metrics, self._evaluations))
         except OutOfPrompts:
             epochs = self._prepared.recipe.data.epochs
         if epochs or trainer.version >= steps:
@@ -133,7 +133,7 @@ class _Training:
             raise OffbeatError(
                 f"{label(name)}Every group was dropped, so nothing was trained. See `reason` and `info` in experience/."
             )
-        rollout.adopt(trainer.version)
+        await self._store.announce(trainer.version, index)
         await metrics.catch_up(trainer.version)
         del self._unfinished[index]
         if not self._unfinished:
@@ -179,7 +179,7 @@ def _supervised(
         supervisor.check_fit()
         store = StoreHandle(supervisor, store_spec)
         try:
-            return await first(signals.wait(), supervisor.run(job(supervisor, store)))
+            return await first(signals.wait(), supervisor.tasks.failure(), job(supervisor, store))
         finally:
             await supervisor.tasks.cancel()
             await store.flush(_FLUSH)

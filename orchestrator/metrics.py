@@ -65,9 +65,7 @@ class MetricsLog:
 
     async def _write(self, step: int, known: dict[str, float]) -> dict[str, float]:
         summary = await self._store.summary(step, self._policy_index)
-        link = await self._store.link(step + 1, self._policy_index)
-        sync = {"sync/bytes": link.bytes, "sync/dense_bytes": link.dense_bytes} if link else {}
-        metrics = {"step": step, **summary.metrics, **sync, **known}
+        metrics = {"step": step, **summary.metrics, **known}
         if step >= self._recorded:
             self._recorder.step(metrics, self._policy)
             self._trackers.log(step, {self._prefix + key: value for key, value in metrics.items()})

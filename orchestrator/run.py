@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Protocol
 
 from offbeat.actors.store_actor import StoreActor
-from offbeat.actors.supervisor import Supervisor
 from offbeat.errors import OffbeatError
 from offbeat.experience.specs import TakenGroup
 from offbeat.orchestrator.evaluations import Evaluations
 from offbeat.orchestrator.metrics import MetricsLog
 from offbeat.orchestrator.trainer import Trainer
+from offbeat.waiting import BackgroundTasks
 
 
 class OutOfPrompts(Exception):
@@ -51,8 +51,8 @@ class RunStore:
 
 
 class RunRollout:
-    def __init__(self, supervisor: Supervisor, store: StoreActor, policy_index: int) -> None:
-        self._tasks, self._store, self._policy_index = supervisor.tasks, store, policy_index
+    def __init__(self, tasks: BackgroundTasks, store: StoreActor, policy_index: int) -> None:
+        self._tasks, self._store, self._policy_index = tasks, store, policy_index
 
     def adopt(self, version: int) -> None:
         """Announce a published version. Workers fetch it while they sample, and episodes in flight carry on."""
@@ -69,12 +69,13 @@ class Run:
         self,
         store: StoreActor,
         trainer: Trainer,
-        rollout: RunRollout,
+        tasks: BackgroundTasks,
         steps: int,
         metrics: MetricsLog,
         evaluations: Evaluations,
     ) -> None:
-        self.policy, self.store, self.rollout = trainer.policy, RunStore(store, trainer, steps), rollout
+        self.policy, self.store = trainer.policy, RunStore(store, trainer, steps)
+        self.rollout = RunRollout(tasks, store, trainer.policy_index)
         self.learner: RunLearner = trainer
         self._trainer, self._steps, self._metrics, self._evaluations = trainer, steps, metrics, evaluations
 

@@ -140,7 +140,8 @@ class Transcript:
     def drain(self) -> Progress | None:
         """Take the progress since the last call, with one span for each segment that has grown."""
         segments = self._segments
-        spans = [Span.of(index, each.role, **each.unreported) for index, each in enumerate(segments) if each.unreported]
+        grown = [(index, each) for index, each in enumerate(segments) if any(each.unreported.values())]
+        spans = [Span.of(index, each.role, **each.unreported) for index, each in grown]
         if self.outcome and not spans:  # the log needs a row even for an episode that never began
             spans = [Span.of(len(segments) - 1, segments[-1].role) if segments else Span.of(0)]
         if not spans and self._new_state is None:

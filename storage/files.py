@@ -43,10 +43,12 @@ def write_once(path: Path, data: bytes | memoryview, replace: bool = False) -> N
         raise
 
 
-def publish_folder(staged: Path, path: Path) -> None:
-    """Make a finished folder durable and rename it to `path`, which must be new or empty."""
+def publish_folder(staged: Path, path: Path, retired: Path | None = None) -> None:
+    """Make a finished folder durable and rename it to `path`: one that is new or empty, or else moves to `retired`."""
     for each in [*staged.rglob("*"), staged]:
         sync_path(each)
+    if retired and path.exists():
+        path.rename(retired)
     staged.rename(path)
     sync_path(path.parent)
 

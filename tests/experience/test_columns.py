@@ -12,12 +12,12 @@ import pytest
 from offbeat.analysis.audit.episodes import _row_fault
 from offbeat.analysis.audit.reader import _rows
 from offbeat.envs.protocol import Row
-from offbeat.experience.columns import COLUMNS, Column
+from offbeat.experience.columns import COLUMNS, REQUIRED, Column
 from offbeat.experience.journal import Journal
 from offbeat.experience.log import Commit, Log
 from offbeat.experience.messages import Progress, Report, Span
-from offbeat.experience.records import NOT_SAMPLED, Outcome
-from offbeat.experience.schema import SerializedTable, from_table, to_table
+from offbeat.experience.records import NOT_SAMPLED, Episode, Group, Outcome, Prompt, Segment
+from offbeat.experience.schema import SCHEMA, SerializedTable, from_table, to_table
 from offbeat.rollout.config import RolloutError
 from offbeat.rollout.engine import Chunk
 from offbeat.rollout.transcript import Transcript
@@ -180,3 +180,14 @@ def test_the_audit_checks_the_length_of_the_column(declare):
     group = group_of([1.0])
     group.episodes[0].segments[0].extras["experts"] = experts([1, 2], 1)
     assert _row_fault(*_rows(to_table([group], 0))) == "has 5 tokens and 2 experts"
+
+
+@pytest.mark.parametrize("length", [3, 0])
+def test_a_reserved_column_can_be_declared_and_keeps_its_stored_type(monkeypatch, length):
+    monkeypatch.setitem(COLUMNS, "top_tokens", Column(np.int32, "engine", optional=True, axes=("k",)))
+    top = np.arange(2 * length, dtype=np.int32).reshape(length, 2)
+    required = {name: np.zeros(length, column.dtype) for name, column in REQUIRED.items()}
+    episode = Episode(0, [Segment(**required, extras={"top_tokens": top})], Outcome("stop", 1.0))
+    table = to_table([Group(0, Prompt("train", 0, 0), 0, 1.0, [episode])], 0)
+    assert table.schema == SCHEMA
+    assert from_table(table)[0].episodes[0].segments[0].extras["top_tokens"].tolist() == top.tolist()
