@@ -18,7 +18,8 @@ def run(options: Options) -> Table:
 
     def take(seed: int) -> Sample:
         overrides = [f"foreign.model={FOREIGN}", f"run.steps={steps}", f"run.seed={seed}", f"eval.limit={questions}"]
-        trained = train("quickstart", options.out / f"seed-{seed}", [*overrides, "run.checkpoint_every=0"])
+        overrides += ["learner.schedule=constant", "run.checkpoint_every=0"]
+        trained = train("quickstart", options.out / f"seed-{seed}", overrides)
         rows = pq.read_table(trained.folder / "experience", columns=["policy", "reward"]).to_pylist()
         foreign = [row["reward"] for row in rows if row["policy"] == "foreign"]
         before, after = (json.loads(path.read_text()) for path in sorted(trained.folder.glob("eval/*/version-*.json")))

@@ -36,7 +36,7 @@ def run(options: Options) -> Table:
             rows.append([rate, changed, name, fmean(sizes) / 1e6, max(sizes) / 1e6, dense / fmean(sizes)])
     columns = ["Learning rate", "Elements changed", "Coding", "Mean, MB", "Largest, MB", "Times smaller than dense"]
     note = (
-        f"Means over all {len(taken['dense'])} syncs of one quickstart run at each rate, without its evaluations. "
+        f"Means over all {len(taken['dense'])} syncs of one quickstart run at each constant rate, without its evaluations. "
         "Offbeat's bytes include headers and checksums, and the others' do not. zstd is at level 3, tensor by tensor."
     )
     return Table("Bytes per sync", columns, rows, note)
@@ -46,7 +46,8 @@ def _trained(folder: Path, rate: str, quick: bool) -> Path:
     """A finished run that is already in the folder is used as it is."""
     if not (folder / "model").exists():
         shorter = ["run.steps=3"] if quick else []
-        train("quickstart", folder, [f"learner.lr={rate}", "eval.sets={}", "run.checkpoint_every=0", *shorter])
+        constant = [f"learner.lr={rate}", "learner.schedule=constant"]
+        train("quickstart", folder, [*constant, "eval.sets={}", "run.checkpoint_every=0", *shorter])
     return folder
 
 

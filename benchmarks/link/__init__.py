@@ -56,7 +56,7 @@ def _measure(folder: Path, syncs: int) -> Sample:
         overrides = [
             *(f"model.name={model}", f"reward={_HERE}/turns.py:arbitrary", "eval.sets={}", "learner.lr=1e-5"),
             *("algorithm.groups_per_step=1", "algorithm.group_size=4", "algorithm.max_staleness=0"),
-            *("rollout.max_new_tokens=8", f"weight_sync.sparse={side == 'sparse'}"),
+            *("learner.schedule=constant", "rollout.max_new_tokens=8", f"weight_sync.sparse={side == 'sparse'}"),
             *(f"run.dir={folder / side}", f"run.steps={syncs + 1}", "run.checkpoint_every=0"),
             *(f"run.loop={_HERE}/turns.py:train", f"cluster.address={network.address}"),
             *(f"{role}.resources.{NEAR.name}=1" for role in ("learner", "env")),
