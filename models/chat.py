@@ -7,14 +7,12 @@ it becomes ids again only as the unsampled context of a new segment.
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from offbeat.models.config import ModelConfig, ModelError
-from offbeat.models.messages import Message, Reply
-from offbeat.models.source import resolve
+from offbeat.models.messages import Message, Reply, as_messages
+from offbeat.models.source import read_settings, resolve
 from offbeat.models.thinking import MARKERS, split_thinking
 
 Tools = list[dict[str, Any]] | None
@@ -40,11 +38,9 @@ class Chat:
         self._template_kwargs = dict(model.template_kwargs)
         try:
             self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
-            outer, generation = _settings(folder / "config.json"), _settings(folder / "generation_config.json")
         except Exception as error:
-            raise ModelError(
-                f"{model.name}: its tokenizer or settings do not load ({error}). Check the model's files."
-            ) from error
+            raise ModelError(f"{model.name}: its tokenizer does not load ({error}). Check its files.") from error
+        outer, generation = read_settings(folder / "config.json"), read_settings(folder / "generation_config.json")
         inner = outer.get("text_config") or {}
         template = str(self._template_kwargs.get("chat_template") or self.tokenizer.chat_template or "")
         self.has_template = bool(template)
@@ -201,18 +197,9 @@ class Chat:
             ) from error
 
 
-def as_messages(prompt: str | list[Message]) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-
-
 def _short_rope(config: dict[str, Any]) -> int | None:
     """Past this length `longrope` rotates earlier tokens anew, so sampler and learner disagree. vLLM stops here too."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
         return None
     return (rope | config).get("original_max_position_embeddings")
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    """Read as plain JSON, which needs no model code."""
-    return json.loads(path.read_bytes()) if path.exists() else {}

@@ -51,8 +51,8 @@ def merge_adapters(module: Any) -> None:
     del module.peft_config
 
 
-def adapter_state(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict]:
-    """Published tensors as a PEFT adapter's state dict, and the fields of its adapter_config.json."""
+def adapter_files(model: ModelConfig, tensors: Mapping[str, torch.Tensor], folder: Path | str) -> None:
+    """Write published tensors as an adapter folder that peft and vLLM load. This does not need peft."""
     state = {
         f"base_model.model.{name.removesuffix('.default.weight')}.weight": tensor.detach().cpu().contiguous()
         for name, tensor in tensors.items()
@@ -69,12 +69,6 @@ def adapter_state(model: ModelConfig, tensors: Mapping[str, torch.Tensor]) -> tu
         "target_modules": sorted(name.removesuffix(_A) for name in tensors if name.endswith(_A)),
         "inference_mode": True,
     }
-    return state, config
-
-
-def adapter_files(model: ModelConfig, tensors: Mapping[str, torch.Tensor], folder: Path | str) -> None:
-    """Write published tensors as an adapter folder that peft and vLLM load. This does not need peft."""
-    state, config = adapter_state(model, tensors)
     Path(folder).mkdir(parents=True, exist_ok=True)
     save_file(state, Path(folder, "adapter_model.safetensors"), metadata={"format": "pt"})
     Path(folder, "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

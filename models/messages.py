@@ -19,3 +19,7 @@ class Reply:
     role: str = ""  # who spoke
     prompt_tokens: int = 0
     tokens: int = 0
+
+
+def as_messages(prompt: str | list[Message]) -> list[Message]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

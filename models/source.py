@@ -84,7 +84,7 @@ def companion_files(folder: Path | str) -> list[Path]:
         adapter = (folder / "adapter_config.json").is_file()
         remedy = "It is a LoRA adapter: merge it first." if adapter else "Name a folder that save_pretrained wrote."
         raise ModelError(f"model.name: {folder} has no config.json. {remedy}")
-    settings = [_read_json(path) for path in _matching(folder, "config.json", "tokenizer_config.json")]
+    settings = [read_settings(folder / name) for name in ("config.json", "tokenizer_config.json")]
     if not _matching(folder, *_VOCABULARIES):
         raise ModelError(f"model.name: {folder} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     code = [_CODE] if any("auto_map" in fields for fields in settings) else []
@@ -98,7 +98,7 @@ def weight_files(folder: Path | str) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
-            names = _read_json(index).get("weight_map")
+            names = read_settings(index).get("weight_map")
             if not names or not isinstance(names, dict):
                 raise ModelError(f"model.name: {index} has no weight_map. Copy or download the model again.")
             shards = sorted({folder / str(shard) for shard in names.values()})
@@ -126,9 +126,10 @@ def _matching(folder: Path, *patterns: str) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
-def _read_json(path: Path) -> dict:
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files, empty if there is none. Reading it needs no model code."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes()) if path.is_file() else {}
     except (OSError, ValueError) as error:
         raise ModelError(f"model.name: cannot read {path} ({error}). Copy or download the model again.") from error
     if not isinstance(fields, dict):

@@ -55,17 +55,13 @@ def _call(value: Any) -> Call:
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return Call(error='a call is a JSON object with "name" and "arguments"')
-    arguments: Any = next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {})
-    if isinstance(arguments, str):
-        return _named(value["name"], arguments)
-    if not isinstance(arguments, dict):
-        return Call(value["name"], error="the arguments must be a JSON object")
-    return Call(value["name"], arguments)
+    return _named(value["name"], next((value[key] for key in _ARGUMENT_KEYS if value.get(key) is not None), {}))
 
 
-def _named(name: str, arguments: str) -> Call:
+def _named(name: str, arguments: Any) -> Call:
+    """A call of `name`. Its arguments are an object, or the JSON text of one."""
     try:
-        value = _DECODER.raw_decode(arguments.strip() or "{}")[0]
+        value = _DECODER.raw_decode(arguments.strip() or "{}")[0] if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError) as error:
         return Call(name, error=f"the arguments are not valid JSON ({error})")
     return Call(name, value) if isinstance(value, dict) else Call(name, error="the arguments must be a JSON object")

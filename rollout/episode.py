@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from offbeat.envs.protocol import Attempt, Feedback, Opening, Row, Score, SessionLost
 from offbeat.experience.messages import Assignment, Progress
 from offbeat.experience.records import Outcome
-from offbeat.models.chat import Chat, TemplateError, Tools, as_messages
-from offbeat.models.messages import Message, Reply
+from offbeat.models.chat import Chat, TemplateError, Tools
+from offbeat.models.messages import Message, Reply, as_messages
 from offbeat.rollout.config import RolloutError
 from offbeat.rollout.engine import Request
 from offbeat.rollout.outcome import conclude

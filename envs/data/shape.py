@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from offbeat.envs.protocol import Row
-from offbeat.models.messages import Message
+from offbeat.models.messages import Message, as_messages
 
 # In order of preference. A dot reaches into an object.
 PROMPT_KEYS = ("prompt", "messages", "question", "problem", "query", "instruction", "input", "conversation")
@@ -74,7 +74,7 @@ class Shape:
             wanted = f"column `{key}`" if key else "prompt column"
             raise RowError(f"no {wanted} (found: {_listed(columns)}). Set data.prompt_key.")
         if self.system_prompt:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            messages = as_messages(prompt)
             own = messages[0]["role"] == "system"
             prompt = messages if own else [{"role": "system", "content": self.system_prompt}, *messages]
         if isinstance(answer, str) and "####" in answer and (marked := MARKED_ANSWER.search(answer.rstrip())):
@@ -123,7 +123,7 @@ def _offered(names: tuple[str, ...], usual: tuple[str, ...]) -> list[str]:
 def _get(columns: Any, key: str) -> Any:
     """By the exact name, else in any letter case, else as a dotted path."""
     if isinstance(columns, str) and columns.startswith("{"):  # an object, as a table holds it
-        columns = _parsed(columns)
+        columns = parsed(columns)
     if not isinstance(columns, dict):
         return _ABSENT
     if key in columns:
@@ -136,7 +136,8 @@ def _get(columns: Any, key: str) -> Any:
     return _get(_get(columns, outer), inner) if dot else _ABSENT
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
+    """The JSON value that `text` holds, or else the text."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -144,7 +145,7 @@ def _parsed(text: str) -> Any:
 
 
 def _prompt(key: str, value: Any) -> str | list[Message]:
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value and _is_chat(chat := _parsed(value)):
+    if isinstance(value, str) and value.startswith("[") and '"role"' in value and _is_chat(chat := parsed(value)):
         value = chat
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise RowError(f"the prompt (`{key}`) is empty. Fill it in, or remove the row.")
