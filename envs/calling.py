@@ -85,12 +85,3 @@ async def invoke(thread: Executor, function: Callable[..., Any], /, *args: Any, 
 
     result = run() if is_async(function) else await asyncio.wrap_future(thread.submit(run))
     return await result if inspect.isawaitable(result) else result
-
-
-def plain(value: Any) -> Any:
-    """A recipe's value as dicts and lists, whatever containers it was loaded into."""
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return [plain(item) for item in value]
-    return value

@@ -6,6 +6,7 @@ thread. Whatever it returns is turned into plain values before it leaves the pro
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import reprlib
@@ -15,12 +16,12 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from offbeat.envs.calling import Wants, invoke, plain
+from offbeat.envs.calling import Wants, invoke
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.protocol import Cue, Feedback, Row, TaskError
 from offbeat.envs.rewards.base import finite
 from offbeat.envs.usercode import UserCode, names_code
-from offbeat.models.messages import Message, Reply
+from offbeat.models.messages import Message, Reply, as_messages
 
 RESET = ("seed", "prompt", "answer", "row")
 STEP = ("completion", "final", "reasoning", "finish_reason", "role")
@@ -46,10 +47,10 @@ class Step:
 _KEYS = [field.name for field in fields(Step)]
 
 
-def as_messages(value: Any) -> list[Message]:
-    """Text is one message from the user."""
+def _observation(value: Any) -> list[Message]:
+    """What an environment returned, checked and copied as messages. Text is one message from the user."""
     if value is None or isinstance(value, str):
-        return [] if value is None else [{"role": "user", "content": str(value)}]
+        return [] if value is None else as_messages(str(value))
     messages = [value] if isinstance(value, dict) else value
     if not isinstance(messages, list) or not all(
         isinstance(m, dict) and {"role", "content"} <= set(m) for m in messages
@@ -75,7 +76,7 @@ class Environment:
             return None
         if not names_code(spec):
             raise TaskError(f"{key} is {spec!r}. Write file.py:{'factory' if env.gym else 'Class'}.")
-        return cls(UserCode.read(spec), plain(env.options), bool(env.gym))
+        return cls(UserCode.read(spec), env.options, bool(env.gym))
 
     def check(self, source: str, columns: Collection[str]) -> None:
         make, place = self.code.load(), str(self.code)
@@ -127,8 +128,10 @@ class _Unusable(Exception):
 
 
 class _Episode:
+    """One episode's environment object. It gets a copy of the options, which it may change."""
+
     def __init__(self, environment: Environment, make: Callable[..., Any]) -> None:
-        self._gym, self._options, self._make = environment.gym, environment.options, make
+        self._gym, self._options, self._make = environment.gym, copy.deepcopy(environment.options), make
         self._thread = ThreadPoolExecutor(1)
         self._object: Any = None
 
@@ -138,13 +141,13 @@ class _Episode:
         if self._gym:
             wants = Wants.of(self._make, "env.gym")
             asked = {name: offered.get(name) for name in wants.required}
-            self._object = await invoke(self._thread, self._make, **(asked | plain(self._options)))
+            self._object = await invoke(self._thread, self._make, **(asked | self._options))
             result = await invoke(self._thread, self._object.reset, seed=seed)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise _Unusable(result, "Return (observation, info).")
             first: Any = _gym_text(*result)
         else:
-            self._object = await invoke(self._thread, self._make, **plain(self._options))
+            self._object = await invoke(self._thread, self._make, **self._options)
             reset = self._object.reset
             first = result = await invoke(self._thread, reset, **Wants.of(reset, "reset").pick(offered))
         prompt, cue = as_messages(row.prompt), Cue()
@@ -154,7 +157,7 @@ class _Episode:
                 raise _Unusable(result, "Before the first turn, give only observation, role, max_tokens and stop.")
             first, cue = step.observation, _cue(step)
         try:
-            messages = as_messages(first)
+            messages = _observation(first)
         except ValueError as error:
             raise _Unusable(result, f"{error} For (observation, info), use env.gym.") from None
         kept = [message for message in prompt if message["role"] == "system" and isinstance(first, str)]
@@ -223,7 +226,7 @@ def _feedback(result: Any) -> Feedback:
         raise _Unusable(step.rewards, "rewards is a dict from role to number.")
     rewards = {str(role): _reward(value) for role, value in (step.rewards or {}).items()}
     try:
-        messages, context = as_messages(step.observation), as_messages(step.context) or None
+        messages, context = _observation(step.observation), _observation(step.context) or None
     except ValueError as error:
         raise _Unusable(result, error) from None
     return Feedback(messages, _reward(step.reward), bool(step.done), context, cue=_cue(step), rewards=rewards)

@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from offbeat.envs.agents.programs import Program, read_program
-from offbeat.envs.calling import plain
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.environment import Environment
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.rewards.base import UnusableRow
-from offbeat.envs.rewards.spec import Term, absolute_reward, read_terms
+from offbeat.envs.rewards.spec import Term, read_terms
 from offbeat.envs.rewards.user import UserReward
 from offbeat.envs.tools import Tool
-from offbeat.envs.usercode import absolute_code
-from offbeat.validation import validate
 
 if TYPE_CHECKING:
     from offbeat.envs.data import Dataset
-
-__all__ = ["Task", "absolute_env", "absolute_reward"]
 
 
 @dataclass(frozen=True)
@@ -43,21 +36,15 @@ class Task:
         env: EnvConfig,
         rewards: Mapping[str, Any],
         columns: Mapping[str, list[str]],
-        answered: Collection[str] | None = None,
+        answered: Collection[str],
         roles: Sequence[str] = (),
         needs_reward: bool = True,
     ) -> Task:
         """Import the user's files and check them against each source's columns, calling none of their functions.
 
-        `answered` names the sources whose rows have an answer. Without it, that is judged by the usual column names.
+        `answered` names the sources whose rows have an answer. `env` is valid already, as a loaded recipe's is.
         Without `needs_reward`, as in distillation, a source that nothing scores is allowed, and scores 0.
         """
-        if answered is None:
-            from offbeat.envs.data.shape import ANSWER_KEYS, plain_name  # loads pyarrow, which no worker needs
-
-            usual = {key.partition(".")[0] for key in ANSWER_KEYS} | {"messages", "conversation"}
-            answered = [source for source, names in columns.items() if usual & set(map(plain_name, names))]
-        env = validate(EnvConfig, plain(vars(env)), "env.", error=TaskError)
         with contextlib.redirect_stdout(sys.stderr):  # standard output may be carrying a command's results
             environment, agent = Environment.read(env), read_program(env)
             if len(roles) > 1 and not (env.name or agent):
@@ -72,7 +59,7 @@ class Task:
             terms: dict[str, list[Term]] = {}
             read: dict[str, list[Term]] = {}  # sources with the same reward share it, and so its limits
             for source, spec in rewards.items():
-                key = repr(plain(spec))
+                key = repr(spec)
                 terms[source] = read[key] = read.get(key) or read_terms(spec)
                 if needs_reward and not (terms[source] or environment or agent):
                     raise TaskError(f"reward: nothing scores {source}. Set `reward`, or env.name or env.gym.")
@@ -116,15 +103,3 @@ class Task:
 
     def tools(self) -> list[dict[str, Any]] | None:
         return [tool.schema for tool in self.toolset] or None
-
-
-def absolute_env(env: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """The `env` section with its files taken from `base`."""
-    section = plain(env)
-    for key in section.keys() & {"name", "gym", "agent"}:
-        section[key] = absolute_code(section[key], base)
-    if isinstance(section.get("tools"), list):
-        section["tools"] = [absolute_code(spec, base) for spec in section["tools"]]
-    if section.get("command") or section.get("cwd"):
-        section["cwd"] = os.path.abspath(base / os.path.expanduser(str(section.get("cwd") or ".")))
-    return section

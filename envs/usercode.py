@@ -36,7 +36,14 @@ def names_code(spec: str) -> bool:
 
 
 def absolute_code(spec: Any, base: Path) -> Any:
-    """`spec` with the folder `base` in front. A module that is not there, and what names no code, stay as they are."""
+    """Put the folder `base` in front of a reference to code: one, a list of them, or a mapping's `name`.
+
+    A module that is not in that folder, and what names no code, stay as they are.
+    """
+    if isinstance(spec, list):
+        return [absolute_code(each, base) for each in spec]
+    if isinstance(spec, dict) and "name" in spec:
+        return {**spec, "name": absolute_code(spec["name"], base)}
     if not (isinstance(spec, str) and names_code(spec)):
         return spec
     path = os.path.abspath(os.path.join(base, os.path.expanduser(spec)))

@@ -17,14 +17,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from offbeat.envs.calling import one_line
-from offbeat.envs.environment import as_messages
 from offbeat.envs.pool import Failed, Fault, Lost, Pool, Process
 from offbeat.envs.protocol import Attempt, Feedback, Opening, Row, Score, SessionLost, TaskError
 from offbeat.envs.rewards.base import UnusableRow, Values
 from offbeat.envs.rewards.spec import Term
 from offbeat.envs.task import Task
 from offbeat.envs.tools import Toolbox
-from offbeat.models.messages import Reply
+from offbeat.models.messages import Reply, as_messages
 from offbeat.models.thinking import split_thinking
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ SCORED_AT_ONCE = 256  # by score_rows
 
 @dataclass
 class _Session:
-    host: Process | None  # holds the environment's object; None with tools alone, or an agent
+    host: Process | None = None  # holds the environment's object; None with tools alone, or an agent
     agent: AgentSession | None = None
     expiry: asyncio.TimerHandle | None = None
     latest: tuple[int, str, asyncio.Task[Feedback]] | None = None  # turn, the reply's text, and the answer to it
@@ -118,30 +117,23 @@ class EnvWorker:
             return f"{type(error).__name__}: {error}"
 
     async def reset(self, source: str, row: Row, seed: int) -> Opening:
+        """Start a multi-turn episode: with the agent, with the environment, or with tools alone."""
         name, environment = f"{self.id}/{next(self._numbers)}", self.task.environment
-        if self._agents:
-            return await self._start_agent(name, self._agents.session(), row, seed)
-        if environment is None:
-            self._sessions[name] = _Session(None)
-            self._touch(name)
-            return Opening(name, as_messages(row.prompt), self.task.tools())
-        try:
-            host = self.hosts.hold()
-            self._sessions[name] = _Session(host)
-            self._touch(name)
-            messages, cue = await host.call(environment, "reset", name, row, seed, timeout=self.task.env.step_timeout)
-        except (Failed, Fault) as error:
-            self._free(name)
-            return Opening(name, [], error=self._explain("reset", error))
-        return Opening(name, messages, self.task.tools(), cue=cue)
-
-    async def _start_agent(self, name: str, agent: AgentSession, row: Row, seed: int) -> Opening:
-        self._sessions[name] = _Session(None, agent)
+        state = self._sessions[name] = _Session()
         self._touch(name)
         try:
-            first = await agent.reset(row, seed)
-        except SessionLost as error:
-            first = Feedback([], error=str(error))
+            if self._agents:
+                state.agent = self._agents.session()
+                first = await state.agent.reset(row, seed)
+            elif environment:
+                state.host = self.hosts.hold()
+                timeout = self.task.env.step_timeout
+                messages, cue = await state.host.call(environment, "reset", name, row, seed, timeout=timeout)
+                first = Feedback(messages, cue=cue, tools=self.task.tools())
+            else:
+                first = Feedback(as_messages(row.prompt), tools=self.task.tools())
+        except (Failed, Fault, SessionLost) as error:
+            first = Feedback([], error=self._explain("reset", error))
         if first.error:
             self._free(name)
         return Opening(name, first.messages, first.tools or None, first.error, first.cue)
@@ -206,12 +198,9 @@ class EnvWorker:
         state = self._sessions.pop(name, None)
         if state is None:
             return
-        if state.expiry:
-            state.expiry.cancel()
-        if state.latest:
-            state.latest[2].cancel()
-        if state.last_word:
-            state.last_word.cancel()
+        for pending in (state.expiry, state.latest[2] if state.latest else None, state.last_word):
+            if pending:
+                pending.cancel()
         if closing := state.agent.close() if state.agent else state.host and self._close_environment(name, state.host):
             task = asyncio.create_task(closing)
             self._closing.add(task)

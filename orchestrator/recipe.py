@@ -19,7 +19,6 @@ from omegaconf import MISSING, BooleanNode, FloatNode, IntegerNode, OmegaConf, S
 from omegaconf.errors import OmegaConfBaseException, UnsupportedValueType
 
 from offbeat.envs.data import absolute
-from offbeat.envs.task import absolute_env, absolute_reward
 from offbeat.envs.usercode import absolute_code
 from offbeat.errors import OffbeatError, explain_os_errors
 from offbeat.orchestrator.schema import PRESETS, Recipe
@@ -261,18 +260,24 @@ def _absolute_paths(tree: Tree, base: Path) -> Tree:
         change("algorithm", "objective", absolute_code, own)
     change("data", "train", absolute)
     change("eval", "sets", _eval_paths)
-    change("run", "from", lambda path, base: os.path.abspath(base / os.path.expanduser(str(path))))
+    change("run", "from", _absolute_path)
     change("run", "loop", absolute_code)
-    if "env" in tree:
-        tree["env"] = absolute_env(tree["env"], base)
-    tree["reward"] = absolute_reward(tree.get("reward"), base)
+    for key in ("name", "gym", "agent", "tools"):
+        change("env", key, absolute_code)
+    if (env := tree.get("env", {})).get("command") or env.get("cwd"):
+        env["cwd"] = _absolute_path(env.get("cwd") or ".", base)
+    tree["reward"] = absolute_code(tree.get("reward"), base)
     return tree
+
+
+def _absolute_path(path: Any, base: Path) -> str:
+    return os.path.abspath(base / os.path.expanduser(str(path)))
 
 
 def _model_path(name: Any, base: Path) -> Any:
     if not isinstance(name, str) or not name:
         return name
-    folder = os.path.abspath(base / os.path.expanduser(name))
+    folder = _absolute_path(name, base)
     return folder if name.startswith(".") or os.path.exists(folder) else name
 
 

@@ -16,6 +16,7 @@ from offbeat.models.messages import Reply
 
 LARGEST_REQUEST = 8 << 20  # bytes; about two million tokens
 MOST_WAITING = 256  # requests of one episode
+_WRONG_KEY = Refusal("The key is wrong for this address, or its episode has ended.", code="invalid_api_key", status=401)
 
 
 @dataclass(eq=False)
@@ -111,14 +112,14 @@ class Endpoint:
 
     def expire(self, inbox: Inbox) -> None:
         self._inboxes.pop(inbox.name, None)
-        inbox.shut(_unauthorised())
+        inbox.shut(_WRONG_KEY)
 
     async def _handle(self, http: web.Request) -> web.Response:
         name, _, route = http.match_info["path"].partition("/")
         inbox = self._inboxes.get(name)
         scheme, _, key = http.headers.get("Authorization", "").partition(" ")
         if not (inbox and scheme.lower() == "bearer" and key.isascii() and secrets.compare_digest(key, inbox.key)):
-            return _refuse(_unauthorised())
+            return _refuse(_WRONG_KEY)
         try:
             return await self._route(http, "/".join(filter(None, route.split("/"))), inbox)
         except Refusal as refusal:
@@ -142,10 +143,6 @@ class Endpoint:
         if request.stream:
             return web.Response(body=b"".join(events(answer, request.stream_usage)), content_type="text/event-stream")
         return web.json_response(answer)
-
-
-def _unauthorised() -> Refusal:
-    return Refusal("The key is wrong for this address, or its episode has ended.", code="invalid_api_key", status=401)
 
 
 def _refuse(refusal: Refusal) -> web.Response:

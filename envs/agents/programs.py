@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from offbeat.envs.calling import Wants, invoke, one_line, plain
+from offbeat.envs.calling import Wants, invoke, one_line
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.environment import RESET, offered_at_reset
 from offbeat.envs.pool import Failed, Fault, Lost, Pool
@@ -172,7 +173,7 @@ class Function:
     def read(cls, env: EnvConfig) -> Function:
         if not env.agent or not names_code(env.agent):
             raise TaskError(f"env.agent is {env.agent!r}. Write file.py:function, or use env.command.")
-        return cls(UserCode.read(env.agent), plain(env.options))
+        return cls(UserCode.read(env.agent), env.options)
 
     def __str__(self) -> str:
         return str(self.code)
@@ -193,7 +194,8 @@ class Function:
         wants = Wants.of(function, str(self))
 
         async def call(base_url: str, api_key: str, row: Row, seed: int) -> Ending:
-            offered = {**offered_at_reset(row, seed), **plain(self.options), "base_url": base_url, "api_key": api_key}
+            options = copy.deepcopy(self.options)  # an episode may change its own
+            offered = {**offered_at_reset(row, seed), **options, "base_url": base_url, "api_key": api_key}
             for name, value in _past_proxies(base_url).items():
                 if os.environ.get(name) != value:
                     os.environ[name] = value

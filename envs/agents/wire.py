@@ -77,16 +77,13 @@ def read_request(data: bytes, roles: Sequence[str]) -> ChatRequest:
     stops = [stop] if isinstance(stop, str) else _typed("stop", stop, list, "text or a list of texts")
     stops = [text for text in stops if _typed("stop", text, str, "text or a list of texts")]
     options = _typed("stream_options", body.get("stream_options") or {}, dict, "an object")
+    most_calls = 1 if body.get("parallel_tool_calls") is False else None
     return ChatRequest(
         model,
         [_message(f"messages[{index}]", message) for index, message in enumerate(messages)],
         tools,
         Cue(model if len(roles) > 1 else "", limit, tuple(stops)),
-        0
-        if not tools or body.get("tool_choice") == "none"
-        else 1
-        if body.get("parallel_tool_calls") is False
-        else None,
+        most_calls if tools and body.get("tool_choice") != "none" else 0,
         bool(body.get("stream")),
         bool(options.get("include_usage")),
     )

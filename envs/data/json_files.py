@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from offbeat.envs.data import limits
 from offbeat.envs.data.dataset import TOO_DEEP, Record
-from offbeat.envs.data.shape import Shape, plain_name
+from offbeat.envs.data.shape import Shape, parsed, plain_name
 from offbeat.envs.data.text import lines
 from offbeat.envs.protocol import TaskError
 
@@ -19,11 +20,8 @@ SPACE = re.compile(r"\s*")
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f'the key "{key}" occurs twice in one object')
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f'the key "{key}" occurs twice in one object')
     return result
 
 
@@ -33,17 +31,9 @@ _decoder = json.JSONDecoder(object_pairs_hook=_object)
 def read_json(path: str, encoding: str, shape: Shape) -> Iterator[Record]:
     filled = (line for line in lines(path, encoding, limits.MAX_DOCUMENT) if line.strip())
     first, second = next(filled, "").strip(), next(filled, None)
-    if second and first.startswith("{") and first.endswith("}") and _is_json(first):
+    if second and first.startswith("{") and first.endswith("}") and isinstance(parsed(first), dict):
         return _read_lines(path, encoding)
     return _read_document(path, _whole(path, lines(path, encoding, limits.MAX_DOCUMENT)), shape)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
 
 
 def _read_lines(path: str, encoding: str) -> Iterator[Record]:

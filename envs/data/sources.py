@@ -8,7 +8,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,7 @@ class Source(Config):
 
 
 def load_sources(config: DataConfig) -> list[Dataset]:
-    if _is_list(config.train):
+    if isinstance(config.train, list):
         sources = [_parse(spec, f"data.train[{index}]") for index, spec in enumerate(config.train)]
     else:
         sources = [_parse(config.train, "data.train")]
@@ -62,15 +61,11 @@ def load_source(name: str, spec: Any, config: DataConfig) -> Dataset:
 
 def absolute(spec: Any, base: Path) -> Any:
     """`spec`, or a list of them, with its paths taken from `base`. What is malformed is left for loading to report."""
-    if _is_list(spec):
+    if isinstance(spec, list):
         return [absolute(each, base) for each in spec]
-    if isinstance(spec, Mapping):
-        spec = {key: absolute(value, base) if key == "path" else value for key, value in spec.items()}
-        if spec.get("reward") is not None:
-            from offbeat.envs.task import absolute_reward
-
-            spec["reward"] = absolute_reward(spec["reward"], base)
-        return spec
+    if isinstance(spec, dict):
+        converters = {"path": absolute, "reward": absolute_code}
+        return {key: converters[key](value, base) if key in converters else value for key, value in spec.items()}
     if not isinstance(spec, str) or not spec or spec.startswith(GYM) or "://" in spec:
         return spec
     if spec.startswith(HUB):
@@ -84,12 +79,8 @@ def absolute(spec: Any, base: Path) -> Any:
     return os.path.normpath(os.path.join(folder, path))
 
 
-def _is_list(spec: Any) -> bool:
-    return isinstance(spec, Sequence) and not isinstance(spec, str)
-
-
 def _parse(spec: Any, key: str) -> Source:
-    given = {name: value for name, value in spec.items() if value is not None} if isinstance(spec, Mapping) else {}
+    given = {name: value for name, value in spec.items() if value is not None} if isinstance(spec, dict) else {}
     given = {"path": spec if isinstance(spec, str) else "", **given}
     source = validate(Source, given, f"{key}.", error=TaskError)
     if not source.path:
@@ -113,7 +104,7 @@ def _default_name(path: str) -> str:
 
 
 def _load(name: str, source: Source, config: DataConfig, evaluation: bool) -> Dataset:
-    path, options, reward = source.path, dict(source.options), source.reward
+    path, options, reward = source.path, source.options, source.reward
     if path.startswith(GYM):  # its columns are known, whatever the other sources call theirs
         config = replace(config, prompt_key=None, answer_key=None)
     own = {each.name: getattr(source, each.name) for each in fields(Shape)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from offbeat.envs.calling import plain, suggest
+from offbeat.envs.calling import suggest
 from offbeat.envs.protocol import TaskError
 from offbeat.envs.rewards.base import Reward, finite
 from offbeat.envs.rewards.code import Code
@@ -14,7 +14,7 @@ from offbeat.envs.rewards.judge import Judge
 from offbeat.envs.rewards.maths import Math
 from offbeat.envs.rewards.text import Exact, ReasoningGym, Regex
 from offbeat.envs.rewards.user import UserReward
-from offbeat.envs.usercode import UserCode, absolute_code, names_code
+from offbeat.envs.usercode import UserCode, names_code
 from offbeat.validation import validate
 
 BUILT_IN: dict[str, type[Reward]] = {
@@ -36,7 +36,6 @@ class Term:
 
 
 def read_terms(spec: Any) -> list[Term]:
-    spec = plain(spec)
     terms: list[Term] = []
     for index, item in enumerate(spec if isinstance(spec, list) else [] if spec is None else [spec]):
         key = f"reward[{index}]" if isinstance(spec, list) else "reward"
@@ -64,7 +63,10 @@ def _read_term(key: str, item: Any, taken: list[str]) -> Term:
         raise TaskError(f"{key}.options is {options!r}. Use a mapping.")
     reward: Reward
     if name in BUILT_IN:
-        reward, stem = _built_in(f"{key} ({name})", BUILT_IN[name], options), name
+        try:
+            reward, stem = validate(BUILT_IN[name], options, "options.", error=TaskError), name
+        except TaskError as error:
+            raise TaskError(f"{key} ({name}): {error}") from None
     else:
         code = UserCode.read(name)
         reward, stem = UserReward(code, options), code.name or Path(code.path).stem
@@ -73,19 +75,3 @@ def _read_term(key: str, item: Any, taken: list[str]) -> Term:
     if not isinstance(label, str) or label in taken:
         raise TaskError(f"{key}.label is {label!r}. Use text that no other reward in the list has.")
     return Term(label, weight, reward)
-
-
-def _built_in(place: str, kind: type[Reward], options: dict[str, Any]) -> Reward:
-    try:
-        return validate(kind, options, "options.", error=TaskError)
-    except TaskError as error:
-        raise TaskError(f"{place}: {error}") from None
-
-
-def absolute_reward(spec: Any, base: Path) -> Any:
-    spec = plain(spec)
-    if isinstance(spec, list):
-        return [absolute_reward(item, base) for item in spec]
-    if isinstance(spec, dict) and "name" in spec:
-        return {**spec, "name": absolute_code(spec["name"], base)}
-    return absolute_code(spec, base)

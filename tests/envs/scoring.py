@@ -8,9 +8,11 @@ import time
 import psutil
 
 from offbeat.envs.config import EnvConfig
-from offbeat.envs.protocol import Row
+from offbeat.envs.protocol import Row, TaskError
 from offbeat.envs.task import Task
 from offbeat.envs.worker import EnvWorker, attempt_of, score_rows
+from offbeat.orchestrator.schema import EnvSection, extract_config
+from offbeat.validation import validate
 
 
 def write(folder, source, name="user.py"):
@@ -24,7 +26,9 @@ def row(answer="12", prompt="Question?", **columns):
 
 
 def build(reward, columns=("prompt", "answer"), **env):
-    return Task.build(EnvConfig(**env), {"train": reward}, {"train": list(columns)})
+    config = extract_config(EnvConfig, validate(EnvSection, env, "env.", error=TaskError))
+    answered = ["train"] if {"answer", "reward_model"} & set(columns) else []
+    return Task.build(config, {"train": reward}, {"train": list(columns)}, answered)
 
 
 def scores(reward, pairs, **env):

@@ -17,7 +17,7 @@ from offbeat.envs.agents import endpoint, programs
 from offbeat.envs.agents.wire import Refusal, as_echoed, echoes, read_request, respond
 from offbeat.envs.config import EnvConfig
 from offbeat.envs.protocol import Cue, TaskError
-from offbeat.envs.task import Task, absolute_env
+from offbeat.envs.task import Task
 from offbeat.models.messages import Reply
 from offbeat.models.thinking import split_thinking
 from tests.envs.scoring import build, gone, row, with_worker, write
@@ -220,9 +220,10 @@ asyncio.run(main())
         ({"agent": "agent.py:chat"}, "`base_url` and `api_key`"),
     ],
 )
-def test_a_bad_program_is_refused_before_anything_starts(program, env, message):
+def test_a_bad_program_is_refused_before_anything_starts(program, env, message, monkeypatch):
+    monkeypatch.chdir(Path(program).parent)
     with pytest.raises(TaskError, match=message):
-        build(None, **absolute_env(env, Path(program).parent))
+        build(None, **env)
 
 
 def test_a_run_knows_the_commands_script_by_its_content(program):

@@ -89,6 +89,23 @@ def test_each_episode_has_its_own_object_and_needs_no_reward(path):
     with_worker(build(None, name=f"{path}:Counter", options={"start": 10}), scenario)
 
 
+def test_an_episode_that_changes_its_options_changes_no_other_episodes(path):
+    async def scenario(worker):
+        change = reply("self.log.append(1) or str(self.log)")
+        return [(await worker.step(await opened(worker), 0, change)).messages for _ in range(2)]
+
+    assert (
+        with_worker(build(None, name=f"{path}:Counter", options={"log": []}, processes=1), scenario)
+        == [user("[1]")] * 2
+    )
+
+
+def test_a_prompt_may_hold_a_tool_call_without_content(path):
+    prompt = [*user("Q"), {"role": "assistant", "tool_calls": [{"name": "double"}]}, {"role": "tool", "content": "2"}]
+    task = build("exact", tools=[f"{path}:double"])
+    assert with_worker(task, lambda worker: worker.reset("train", row(prompt=prompt), 0)).messages == prompt
+
+
 def test_async_methods_get_what_they_name_and_no_opening_means_the_prompt(path):
     async def scenario(worker):
         opening = await worker.reset("train", row(), 0)

@@ -10,9 +10,10 @@ from offbeat.envs.config import EnvConfig
 from offbeat.envs.data import Dataset
 from offbeat.envs.data.shape import Shape
 from offbeat.envs.protocol import Row, TaskError
-from offbeat.envs.task import Task, absolute_env, absolute_reward
+from offbeat.envs.task import Task
 from offbeat.envs.worker import score_rows
 from offbeat.models.thinking import split_thinking
+from offbeat.orchestrator.recipe import load_recipe
 from tests.envs.scoring import build, rewards, row, scores, write
 
 
@@ -248,13 +249,15 @@ def test_a_task_carries_its_files_and_knows_them_by_content(tmp_path):
 
 def test_paths_are_taken_from_a_base(tmp_path):
     spec = ["math", "r.py", {"name": "r.py:f", "weight": 2}, "/x/r.py"]
-    assert absolute_reward(spec, tmp_path) == [
+    env = {"name": "e.py:E", "gym": None, "tools": ["python", "t.py:f"]}
+    recipe = load_recipe(write(tmp_path, json.dumps({"model": "m", "data": "d", "reward": spec, "env": env}), "r.yaml"))
+    assert recipe.reward == [
         "math",
         f"{tmp_path}/r.py",
         {"name": f"{tmp_path}/r.py:f", "weight": 2},
         "/x/r.py",
     ]
-    assert absolute_env({"name": "e.py:E", "gym": None, "tools": ["python", "t.py:f"]}, tmp_path) == {
+    assert {key: getattr(recipe.env, key) for key in env} == {
         "name": f"{tmp_path}/e.py:E",
         "gym": None,
         "tools": ["python", f"{tmp_path}/t.py:f"],

@@ -45,11 +45,11 @@ def test_an_unusable_step_says_what_is_wrong(tmp_path):
 
 def test_several_roles_need_an_environment():
     with pytest.raises(TaskError, match="which of a, b speaks"):
-        Task.build(EnvConfig(), {"train": "math"}, {"train": ["answer"]}, roles=["a", "b"])
+        Task.build(EnvConfig(), {"train": "math"}, {"train": ["answer"]}, ["train"], roles=["a", "b"])
 
 
 def test_a_task_that_needs_no_reward_scores_zero():
-    task = Task.build(EnvConfig(), {"train": None}, {"train": []}, needs_reward=False)
+    task = Task.build(EnvConfig(), {"train": None}, {"train": []}, [], needs_reward=False)
     assert with_worker(task, lambda worker: worker.score(attempt("x"))).reward == 0
 
 

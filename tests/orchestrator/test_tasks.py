@@ -48,7 +48,7 @@ def case(request):
 
 def test_one_step_on_each_built_in_reward_favours_the_right_reply(case, model_folder):
     spec, row, *replies = case
-    task = Task.build(EnvConfig(), {"train": spec}, {"train": list(row.columns)})
+    task = Task.build(EnvConfig(), {"train": spec}, {"train": list(row.columns)}, ["train"])
     scores = score_rows(task, "train", [(row, reply) for reply in replies])
     model, sync = ModelConfig(str(model_folder())), WeightSyncConfig("float32")
     plain = load_model(model, sync.dtype, torch.float32).requires_grad_(False)
@@ -82,7 +82,7 @@ def test_math_verify_grades_inside_an_async_ray_actor(ray_cluster):
     from offbeat.actors.env_actor import EnvActor
 
     actor = ray.remote(EnvActor).remote("env")
-    ray.get(actor.start.remote(Task.build(EnvConfig(), {"train": "math"}, {"train": ["answer"]})))
+    ray.get(actor.start.remote(Task.build(EnvConfig(), {"train": "math"}, {"train": ["answer"]}, ["train"])))
     cases = [("12", r"\boxed{12}"), (r"2\sqrt{2}", r"\boxed{\sqrt{8}}"), (r"2\sqrt{2}", r"\boxed{\sqrt{7}}")]
     scores = ray.get([actor.score.remote(attempt_of("train", Row("?", gold, {}), reply)) for gold, reply in cases])
     assert [score.reward for score in scores] == [1, 1, 0]
