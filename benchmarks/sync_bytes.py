@@ -36,7 +36,7 @@ def run(options: Options) -> Table:
             rows.append([rate, changed, name, fmean(sizes) / 1e6, max(sizes) / 1e6, dense / fmean(sizes)])
     columns = ["Learning rate", "Elements changed", "Coding", "Mean, MB", "Largest, MB", "Times smaller than dense"]
     note = (
-        f"Means over all {len(taken['dense'])} syncs of one quickstart run at each constant rate, without its evaluations. "
+        f"Means over all {len(taken['dense'])} syncs of a quickstart run at each constant rate, with no evaluation. "
         "Offbeat's bytes include headers and checksums, and the others' do not. zstd is at level 3, tensor by tensor."
     )
     return Table("Bytes per sync", columns, rows, note)

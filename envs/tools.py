@@ -19,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, Field, TypeAdapter, ValidationError, WithJsonSchema
 from typing_extensions import is_typeddict
 
 from offbeat.envs.calling import Wants, invoke, suggest
@@ -82,6 +82,9 @@ def _as_json_type(hint: Any) -> Any:
         return Annotated[_as_json_type(parts[0]), *notes]
     if origin in (typing.Union, types.UnionType):
         return typing.Union[*map(_as_json_type, parts)]
+    if origin is typing.Literal and (members := {each.value: each for each in parts if isinstance(each, enum.Enum)}):
+        values = typing.Literal[*(getattr(each, "value", each) for each in parts)]  # type: ignore[valid-type]
+        return Annotated[values, AfterValidator(lambda value: members.get(value, value))]
     if origin in (list, set) and parts:
         return list[_as_json_type(parts[0])]  # type: ignore[misc]
     if origin in (list, set, tuple, dict):
@@ -192,7 +195,7 @@ class Tool:
             place = ".".join([name, *map(str, error["loc"])])
             raise TaskError(f"bad arguments for {self.name}: `{place}`: {error['msg']}.") from None
         # A result shows 3 and 3.0 differently, so an equal value is passed as written. An enum can equal its value too.
-        has_enum = "enum" in str(self.schema["function"]["parameters"]["properties"][name])
+        has_enum = '"enum":' in json.dumps(self.schema["function"]["parameters"]["properties"][name])
         return typed if has_enum or typed != value else value
 
 

@@ -6,9 +6,11 @@ file by its content. What that file imports is read from each node's disk.
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import hashlib
 import importlib
+import itertools
 import linecache
 import os
 import re
@@ -26,6 +28,7 @@ import psutil
 from offbeat.envs.protocol import TaskError
 
 _MODULES: dict[tuple[str, str], ModuleType] = {}  # by path and text
+_ADDED_FOLDERS: set[Path] = set()  # to the import path
 _NOT_HERE = "This node lacks the file's folder. Install what it imports, or send it with `ray job submit --working-dir`"
 
 
@@ -57,12 +60,13 @@ class UserCode:
     name: str  # empty where the user named the file alone
     source: str
     depth: int = 0  # how many of the folders around the file are packages
+    named_as_module: bool = False
 
     @classmethod
     def read(cls, spec: str) -> UserCode:
         """A relative `spec` is looked for in the current folder, and a module then among those installed."""
         path, _, name = (spec, "", "") if spec.endswith(".py") else spec.rpartition(":")
-        if path.endswith(".py"):
+        if is_file := path.endswith(".py"):
             folders = enumerate(Path(os.path.abspath(path)).parents)
             depth = next(n for n, folder in folders if "." in folder.name or not os.path.exists(folder / "__init__.py"))
         else:
@@ -70,7 +74,7 @@ class UserCode:
             depth = module.count(".") + path.endswith("/__init__.py")
         try:
             with tokenize.open(path) as file:
-                return cls(os.path.abspath(path), name, file.read(), depth)
+                return cls(os.path.abspath(path), name, file.read(), depth, not is_file)
         except OSError as error:
             raise TaskError(
                 f"{path}: {error.strerror}. Name a Python file and what it defines: file.py:name."
@@ -88,10 +92,7 @@ class UserCode:
     def module(self) -> ModuleType:
         """The file as a module, run once in this process."""
         if (self.path, self.source) not in _MODULES:
-            # Under `ray job submit` each node has the working directory at a path of its own, on the import path.
-            parts = Path(self.path).parts
-            places = (Path(folder, *parts[start:]) for start in range(len(parts)) for folder in sys.path)
-            file = next(filter(os.path.isfile, places), Path(self.path)).absolute()
+            file = self._local_file()
             try:
                 _MODULES[self.path, self.source] = self._import(file)
             except (Exception, SystemExit) as error:
@@ -99,21 +100,41 @@ class UserCode:
                 raise TaskError(f"{self.describe(error)}. {remedy}.") from None
         return _MODULES[self.path, self.source]
 
+    @property
+    def _required_imports(self) -> list[str]:
+        """The first name, or dot, of each import that is not indented, as an optional one would be."""
+        return re.findall(r"(?m)^(?:from|import)\s+(\w+|\.)", self.source)
+
+    def _local_file(self) -> Path:
+        """The file's place on this node. Under `ray job submit` each has the working directory at a path of its own."""
+        parts = Path(self.path).parts
+        for start, folder in itertools.product(range(len(parts)), sys.path):
+            file = Path(folder, *parts[start:]).absolute()
+            in_its_package = self.depth > 0 and len(parts) - start == self.depth + 1  # it may have been edited since
+            if os.path.isfile(file) and (start == 0 or in_its_package or self._is_text_of(file)):
+                return file
+        return Path(self.path)
+
+    def _is_text_of(self, file: Path) -> bool:
+        with contextlib.suppress(TaskError):
+            return self.read(str(file)).source == self.source
+        return False
+
     def _import(self, file: Path) -> ModuleType:
         """Run the text as a member of its package. `file` is its place on this node, which may not exist."""
-        imports = re.findall(r"(?m)^\s*(?:from|import)\s+(\w+|\.+(?=[\w.]*\s+import))", self.source)
-        name, earlier = _module_name(file, self.depth, imports), set(sys.modules)
+        name, earlier = self._module_name(file), set(sys.modules)
         (package, _, stem), parent = name.rpartition("."), None
         try:
             parent = importlib.import_module(package) if package else None
-        except Exception:  # a file that uses nothing of its package runs without it
-            if any(each[0] == "." or each in package.split(".") for each in imports):
+        except (Exception, SystemExit):  # a file that can do without its package runs without it
+            if any(each == "." or each in package.split(".") for each in self._required_imports):
                 raise
         if name in sys.modules and sys.modules[name] not in _MODULES.values() and os.path.exists(file):
             # The user's own code imported it. That module will do, unless it may have been made from another text.
             edited = name in earlier and file.stat().st_mtime > psutil.Process().create_time() + 1  # rounded down
-            if not edited and self.read(str(file)).source == self.source:
+            if not edited and self._is_text_of(file):
                 return sys.modules[name]
+            name = f"{name}_{self.digest[:12]}"
         module = sys.modules[name] = module_from_spec(spec_from_file_location(name, file))  # type: ignore[arg-type]
         linecache.cache[self.path] = (len(self.source), None, self.source.splitlines(keepends=True), self.path)
         try:
@@ -124,6 +145,28 @@ class UserCode:
         if parent:
             vars(parent).setdefault(stem, module)
         return module
+
+    def _module_name(self, file: Path) -> str:
+        """Extend the import path for `file`, and give its name in `sys.modules`."""
+        imports = re.findall(r"(?m)^\s*(?:from|import)\s+(\w+|\.+(?=[\w.]*\s+import))", self.source)  # names, or dots
+        dots = max((each.count(".") for each in imports), default=0)
+        root = file.parents[max(self.depth, dots - 1)]
+        top = (root / file.relative_to(root).parts[0]).resolve()  # the outermost package, or the file itself
+        parts = [part.replace(".", "_") for part in file.relative_to(root).with_suffix("").parts]
+        taken = [each for each in _locations(parts[0]) if each.parent in _ADDED_FOLDERS]
+        if self.depth and parts[0] in imports and taken and top not in taken:
+            raise ImportError(f"`{parts[0]}` is already {taken[0]}, so use relative imports or rename this package")
+        folders = [file.parent] if top in _locations(parts[0]) else [file.parent, file.parents[self.depth]]
+        _add_to_path(folders[::-1] if self.named_as_module else folders)  # a file's neighbours come first for it
+        for missing in (each for each in imports if each[0] != "." and not _locations(each)):
+            # An optional import must not be met by any folder that happens to have its name.
+            pattern = "*.py" if missing in self._required_imports else "__init__.py"
+            _add_to_path([folder for folder in file.parents if any((folder / missing).glob(pattern))][:1])
+        if dots > self.depth or top not in _locations(parts[0]):
+            # Its relative imports reach above its packages, or another module has its name: `root` becomes a package.
+            parts.insert(0, f"offbeat_user_{hashlib.sha256(bytes(root)).hexdigest()[:12]}")
+            sys.modules.setdefault(parts[0], ModuleType(parts[0])).__path__ = [str(root)]
+        return ".".join(parts).removesuffix(".__init__")
 
     def load(self, *defaults: str) -> Any:
         """The named object or, where the user named none, the first of `defaults` that the file defines."""
@@ -164,25 +207,12 @@ def _installed_file(module: str) -> str:
     raise TaskError(f"Cannot load the module {module} ({cause}). Put it beside the recipe, or install it.")
 
 
-def _module_name(file: Path, depth: int, imports: list[str]) -> str:
-    """Extend the import path for `file`, and give its name in `sys.modules`. `imports` holds first names, or dots.
-
-    Folders join the path last, so that they shadow no library.
-    """
-    dots = max((each.count(".") for each in imports), default=0)
-    root = file.parents[max(depth, dots - 1)]
-    top = (root / file.relative_to(root).parts[0]).resolve()  # the outermost package, or the file itself
-    parts = [part.replace(".", "_") for part in file.relative_to(root).with_suffix("").parts]
-    for folder in [file.parent] if top in _locations(parts[0]) else [file.parents[depth], file.parent]:
+def _add_to_path(folders: list[Path]) -> None:
+    """Folders join the import path last, so that they shadow no library."""
+    for folder in folders:
         if str(folder) not in sys.path:
             sys.path.append(str(folder))
-    for missing in (each for each in imports if each[0] != "." and not _locations(each)):
-        sys.path += [str(folder) for folder in file.parents if any((folder / missing).glob("*.py"))][:1]
-    if dots > depth or top not in _locations(parts[0]):
-        # Its relative imports reach above its packages, or another module has its name: `root` becomes a package.
-        parts.insert(0, f"offbeat_user_{hashlib.sha256(bytes(root)).hexdigest()[:12]}")
-        sys.modules.setdefault(parts[0], ModuleType(parts[0])).__path__ = [str(root)]
-    return ".".join(parts).removesuffix(".__init__")
+            _ADDED_FOLDERS.add(folder.resolve())
 
 
 def _locations(name: str) -> list[Path]:

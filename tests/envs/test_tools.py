@@ -255,6 +255,17 @@ def test_a_tool_gets_its_models_and_enums_and_plain_values_as_written(tmp_path):
     ]
 
 
+def test_a_literal_of_members_takes_their_values_and_a_description_makes_no_enum(tmp_path):
+    source = (
+        "import enum, typing\nUnit = enum.Enum('Unit', {'METRE': 'm', 'FOOT': 'ft'})\n"
+        "def show(unit: typing.Literal[Unit.METRE], n: typing.Annotated[float, 'how many to enumerate']):\n"
+        "    return f'{unit!r} {n}'\n"
+    )
+    task = build("math", tools=[f"{write(tmp_path, source)}:show"])
+    [[good], [bad]] = answers(task, [call("show", unit="m", n=3), call("show", unit="ft", n=3)])
+    assert good == "<Unit.METRE: 'm'> 3" and "Input should be 'm'" in bad
+
+
 @pytest.mark.parametrize("doc", ["Do.\n\n:param x: The x.", "Do.\n\nParameters\n----------\nx : int\n    The x.\n"])
 def test_other_docstring_styles_describe_arguments_too(doc):
     def tool(x): ...

@@ -227,3 +227,50 @@ def test_a_built_in_recipes_code_leaves_the_users_package_names_free(tmp_path):
         print(load(recipe.reward)())
     """
     assert printed(program, tmp_path) == "4321"
+
+
+@pytest.mark.parametrize(
+    ("spec", "helper", "expected"),
+    [("rewards/r.py:W", "utils", "inner"), ("rewards/r.py:W", "rewards", "inner"), ("rewards.r:W", "utils", "outer")],
+)
+def test_a_file_imports_its_neighbour_first_and_a_module_that_of_its_root(tmp_path, spec, helper, expected):
+    files = {"utils.py": "W = 'outer'", f"rewards/{helper}.py": "W = 'inner'", "rewards/__init__.py": ""}
+    write(tmp_path, files | {"rewards/r.py": f"from {helper} import W"})
+    assert printed(f"print(load({spec!r}))", tmp_path) == expected
+
+
+def test_a_file_that_this_node_lacks_does_not_replace_a_library_of_its_name():
+    program = """
+        print(UserCode("/gone/statistics.py", "W", "import statistics; W = statistics.mean([1, 3])").load())
+        import statistics
+        print(statistics.median([5]))
+    """
+    assert printed(program).split() == ["2", "5"]
+
+
+def test_a_module_that_the_session_imported_can_still_be_reloaded(tmp_path):
+    file = write(tmp_path, {"reward.py": "W = 1"}) / "reward.py"
+    os.utime(file, (2**31, 2**31))  # as if it was saved after the process began
+    program = "import importlib, reward; print(load('reward.py:W'), importlib.reload(reward).W)"
+    assert printed(program, tmp_path, tmp_path) == "1 1"
+
+
+def test_an_optional_import_is_not_met_by_a_folder_of_that_name(tmp_path):
+    reward = "try:\n    import somelib\nexcept ImportError:\n    somelib = None"
+    write(tmp_path, {"somelib/setup.py": "", "project/r.py": reward})
+    assert printed("print(load('project/r.py:somelib'))", tmp_path) == "None"
+
+
+@pytest.mark.parametrize("package", ["raise SystemExit(2)", "import not_installed"])
+def test_a_file_that_can_do_without_its_broken_package_loads(tmp_path, package):
+    reward = "try:\n    from .h import W\nexcept BaseException:\n    from h import W"
+    write(tmp_path, {"scripts/__init__.py": package, "scripts/h.py": "W = 7", "scripts/r.py": reward})
+    assert printed("print(load('scripts/r.py:W'))", tmp_path) == "7"
+
+
+def test_a_second_project_is_not_given_the_first_ones_package(tmp_path):
+    for name in "ab":
+        files = {"envs/__init__.py": "", "envs/h.py": f"W = {name!r}", "envs/r.py": "from envs.h import W"}
+        write(tmp_path / name, files)
+    output = printed("print(load('a/envs/r.py:W')); load('b/envs/r.py:W')", tmp_path)
+    assert re.fullmatch(r"a.*TaskError: .*b/envs/r.py.*`envs` is already \S+/a/envs, so use relative imports.*", output)
