@@ -24,8 +24,8 @@ import ray
 from offbeat.actors.cluster import local_ray
 
 def where():
-    import os, envs
-    return [envs.__file__, os.getcwd(), os.environ["HOME"], ray.util.get_node_ip_address()]
+    import os, offbeat.envs, xxhash
+    return [os.path.realpath(offbeat.envs.__file__), os.getcwd(), os.environ["HOME"], ray.util.get_node_ip_address()]
 
 with local_ray(cpus=1):
     print("found", *ray.get(ray.remote(where).remote()), sep="|")
@@ -75,9 +75,10 @@ def test_the_private_home_uses_the_users_token_if_there_is_one_and_writes_nothin
 
 
 @pytest.mark.slow
-def test_on_a_local_ray_a_package_in_the_current_folder_hides_nothing(tmp_path):
+def test_on_a_local_ray_the_current_folder_shadows_no_library(tmp_path):
     (tmp_path / "envs").mkdir()
     (tmp_path / "envs" / "__init__.py").touch()
+    (tmp_path / "xxhash.py").write_text("raise ImportError('this is not the library')")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     # -P keeps the current folder off this process's own path, as the `offbeat` command does.
     line = [sys.executable, "-P", "-c", LOCAL]

@@ -133,6 +133,6 @@ def test_a_new_disk_counts_as_an_empty_folder(recipe, tmp_path):
 
 @pytest.mark.parametrize(("trained", "step"), [(3, 0), (3, 4), (6, 6)])
 def test_a_loop_that_takes_another_step_than_the_open_one_is_told_so(trained, step):
-    run = Run(None, SimpleNamespace(version=trained, policy="default", lane=0), None, 6, None, None)
+    run = Run(None, SimpleNamespace(version=trained, policy="default", policy_index=0), None, 6, None, None)
     with pytest.raises(OffbeatError, match=rf"take\({step}\) is out of turn: {trained} of 6"):
         run.store.take(step)
