@@ -57,8 +57,11 @@ PER_ROW = SCHEMA.names[: SCHEMA.names.index("tokens")]
 
 def _schema() -> pa.Schema:
     """`SCHEMA` and the optional columns, even if all null: readers take a folder's columns from its first file."""
-    added = {name: column for name, column in COLUMNS.items() if name not in SCHEMA.names}  # a reserved one has a type
-    return pa.schema([*SCHEMA, *(pa.field(name, _arrow_type(column)) for name, column in added.items())])
+    schema = SCHEMA
+    for name, column in COLUMNS.items():
+        if SCHEMA.get_field_index(name) < 0:  # a required or reserved one has its field already
+            schema = schema.append(pa.field(name, _arrow_type(column)))
+    return schema
 
 
 def to_table(
