@@ -18,6 +18,7 @@ from benchmarks.harness import ROOT, BenchmarkError, Options, Table, report
 NAMES = (
     "learning",
     "versus_trl",
+    "staleness",
     "long_tail",
     "mechanisms",
     "hybrid",

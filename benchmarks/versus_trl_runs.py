@@ -114,7 +114,7 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
     def steps() -> list[dict[str, float]]:
         return [json.loads(line) for line in (job.folder / "steps.jsonl").read_text().splitlines()]
 
-    with PeakMemory() as memory, _scoring(job.seed) as score:
+    with PeakMemory() as memory, scoring(job.seed) as score:
 
         def watch(process: psutil.Process) -> bool:
             memory.follow(process)
@@ -147,7 +147,7 @@ def held_out_rewards(
 ) -> list[tuple[int, float]]:
     """Each version with its reward, up to the first that reaches the target."""
     rewards = []
-    with _scoring(seed, dtype) as score:
+    with scoring(seed, dtype) as score:
         for version in versions:
             rewards.append((version, score(chain, version)))
             if rewards[-1][1] >= TARGET:
@@ -156,15 +156,17 @@ def held_out_rewards(
 
 
 @contextlib.contextmanager
-def _scoring(seed: int, dtype: str = "bfloat16") -> Iterator[Callable[[Path, int], float]]:
+def scoring(seed: int, dtype: str = "bfloat16", screen: bool = True) -> Iterator[Callable[[Path, int], float]]:
+    """`Scorer.score`, in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda weights, version: pool.submit(_score, seed, dtype, weights, version).result()
+        yield lambda weights, version: pool.submit(_score, seed, dtype, weights, version, screen).result()
 
 
-def _score(seed: int, dtype: str, weights: Path, version: int) -> float:
+def _score(seed: int, dtype: str, weights: Path, version: int, screen: bool) -> float:
     from benchmarks.versus_trl_scorer import scorer
 
-    return scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed, dtype).score(weights, version)
+    evaluator = scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed, dtype)
+    return evaluator.score(weights, version, screen)
 
 
 class PeakMemory:

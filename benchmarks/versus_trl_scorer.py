@@ -37,7 +37,7 @@ class Scorer:
         self._engine = self._wait(open_engine("embedded", source, WeightSyncConfig(dtype), config, threads, gpus=0))
         self._chat, self._sampling, self._seed = Chat(source), Sampling(max_new_tokens=max_new_tokens), seed
 
-    def score(self, weights: Path, version: int) -> float:
+    def score(self, weights: Path, version: int, screen: bool) -> float:
         """`weights` is a chain, asked for in rising versions, or a safetensors file, which is taken unrounded."""
         patches: list[Patch] = []
         if weights.is_dir():
@@ -46,9 +46,10 @@ class Scorer:
                 patches += held.apply(link.version, chain.parts(link))
         else:
             patches = [Patch(name, each.shape, 0, None, each.flatten()) for name, each in load_file(weights).items()]
-        self._wait(self._engine.update(version, patches))
-        rewards = self._wait(self._rewards(range(SCREEN)))
-        if sum(rewards) > HOPELESS:
+        if version:
+            self._wait(self._engine.update(version, patches))
+        rewards = self._wait(self._rewards(range(SCREEN if screen else arithmetic.HELD_OUT)))
+        if screen and sum(rewards) > HOPELESS:
             rewards += self._wait(self._rewards(range(SCREEN, arithmetic.HELD_OUT)))
         return sum(rewards) / len(rewards)
 

@@ -22,8 +22,8 @@ from offbeat.models.vision import marked
 
 Indices = NDArray[np.int64]
 
-# A row with this many tokens of its own fills a device by itself, and alone it needs no mask: the causal attention
-# kernel does half the work of a masked one, in linear memory.
+# A row with this many tokens of its own is better alone than under a mask: the causal attention kernel does half the
+# work of a masked one, in linear memory.
 LONG_ROW = 2048
 _PASS_COST = 0.25  # what a pass costs apart from its tokens, as a share of its budget
 
@@ -72,6 +72,7 @@ class Limits:
     reach: float = math.inf  # the longest row that the model can score in a tree
     share: bool = True
     padded_reach: float = 0  # and in a padded batch, which takes the rows that are too long for a tree
+    long_row: float = LONG_ROW
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def plan(rows: Sequence[Row], limits: Limits) -> list[list[Row]]:
     together, beside = [], []
     for row, neighbours in zip(rows, pairwise(shared), strict=True):
         length, common = len(row.inputs), max(neighbours)
-        if length <= min(limits.reach, limits.tokens) and length - common <= max(LONG_ROW, common):
+        if length <= min(limits.reach, limits.tokens) and length - common <= max(limits.long_row, common):
             together.append(row)
         elif limits.reach < length <= min(limits.padded_reach, limits.tokens):
             beside.append(row)

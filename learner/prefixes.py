@@ -6,6 +6,7 @@ those keys and values, and go back through the prompt in one backward at the end
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice, repeat, zip_longest
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from offbeat.learner.packing import LONG_ROW, Limits, Row, plan, shared_with_previous
+from offbeat.learner.packing import Limits, Row, plan, shared_with_previous
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,14 @@ def _detached(states: Tensor) -> Tensor:
 
 def stages(rows: Sequence[Row], limits: Limits, cache: bool, flex: bool = False) -> list[Stage]:
     """All the passes for these rows. With `cache`, each prefix of half a pass or more has a stage, after the first."""
+    if flex:  # which holds no mask, and skips what is hidden
+        limits = replace(limits, long_row=math.inf)
     half = (limits.tokens + 1) // 2
     within = [row for row in rows if cache and limits.share and len(row.inputs) <= limits.reach]
     runs = [run for run in _runs(within, half) if len(run) > 1]
-    for run in [] if flex else runs:  # reading a prefix then takes a mask, which a long row alone does without
+    for run in runs:  # reading a prefix takes a mask, which a long row alone does without
         length = min(_shareable(run)[1:])
-        run[:] = [row for row in run if len(row.inputs) - length <= max(LONG_ROW, length)]
+        run[:] = [row for row in run if len(row.inputs) - length <= max(limits.long_row, length)]
     runs = sorted((run for run in runs if len(run) > 1 and _size(run) > limits.tokens), key=_size, reverse=True)
 
     taken = {row for run in runs for row in run}

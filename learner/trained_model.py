@@ -29,6 +29,7 @@ from offbeat.learner.state import StateFiles
 from offbeat.learner.swap import Swap
 from offbeat.learner.tower import Tower
 from offbeat.models.config import LoraConfig, ModelConfig, ModelError, has_source_names
+from offbeat.models.kernels import use_gpu_kernels
 from offbeat.models.loading import load_empty, published_places, trained_parameters
 from offbeat.models.lora import is_adapter
 from offbeat.models.names import Place
@@ -217,6 +218,8 @@ class TrainedModel:
 
     def _on_device(self, module: nn.Module, source: Source, model: ModelConfig) -> LogprobModel:
         """Shard an empty model, then read this rank's shards."""
+        if self._compute == COMPUTE["cuda"]:  # also on a CPU that computes as a GPU does
+            use_gpu_kernels(module)
         sharded = LogprobModel(module, self.ranks, self._compute, Tower(module, model, self._media, self.ranks))
         if not self.ranks.gpu:
             communicate_in_place(sharded)

@@ -17,7 +17,10 @@ from benchmarks.gpu_check.table import Row, Status, render
 # A part that is timed runs alone. The others spend much of their time compiling FlexAttention, on the host.
 STAGES = [
     (60, {"machine": "machine:run"}),
-    (200, {"tests": "gpu_tests:without_vllm", "gradients": "gradients:run", "loop": "loop:run"}),
+    (
+        200,
+        {"tests": "gpu_tests:without_vllm", "gradients": "gradients:run", "loop": "loop:run", "train": "recipe:tiny"},
+    ),
     (220, {"speed-large": "speed:large"}),  # the last that is sure of its whole limit within the budget
     (100, {"fsdp": "fsdp:run"}),
     (80, {"sync": "sync:run"}),
@@ -26,7 +29,7 @@ STAGES = [
     (100, {"speed-moe": "speed:experts"}),
     (300, {"mesh": "mesh:run"}),
     (600, {"vllm-tests": "gpu_tests:with_vllm"}),
-    (900, {"recipe": "recipe:run"}),
+    (900, {"recipe": "recipe:gsm8k"}),
 ]
 PARTS = [name for _, functions in STAGES for name in functions]
 BUDGET = 520  # seconds for all the parts together, but for those that need a second GPU or vLLM

@@ -102,7 +102,7 @@ def folder_of(part: Part, shape: Shape) -> Path:
 
 def settings(**keys: Any) -> Settings:
     """With no correction, the first update's loss is the plain policy gradient's, whatever the sampler's scores."""
-    return Settings(LearnerConfig(activation_checkpointing=True, **keys), LossConfig(correction="none"), 100, 1)
+    return Settings(LearnerConfig(**{"activation_checkpointing": True, **keys}), LossConfig(correction="none"), 100, 1)
 
 
 def learner_of(part: Part, shape: Shape, **options: Any) -> Learner:

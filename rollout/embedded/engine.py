@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from offbeat.errors import OffbeatError
 from offbeat.models.config import ModelConfig, ModelError
 from offbeat.models.experts import Routers
+from offbeat.models.kernels import use_gpu_kernels
 from offbeat.models.loading import load_model, published_parameters
 from offbeat.models.processor import image_token_id
 from offbeat.models.source import resolve
@@ -61,6 +62,8 @@ class EmbeddedEngine:
         self.module = load_model(
             model, sync.dtype, torch.float32 if device == "cpu" else getattr(torch, sync.dtype), device
         )
+        if device == "cuda":
+            use_gpu_kernels(self.module)
         self.version = 0
         self.weights = worker_copy(published_parameters(self.module), model, sync, chain)
         self._served = Weights(self.module)
