@@ -23,6 +23,7 @@ class Demand:
     most: int
     amounts: Amounts  # for each actor; none is 0
     threads: int = 1
+    takes_idle_cores: bool = False
 
     @property
     def gpus(self) -> float:
@@ -75,7 +76,10 @@ class Roles:
         for name, role in {**models, "env": self.env}.items():
             gpus = defaults.get(name, 0.0) if role.gpus is None else role.gpus
             threads = role.threads or max(int(role.cpus), (local_cores or 0) // count, 1)
-            demands[name] = Demand(name, role.fewest, role.most, _amounts(role, gpus), threads)
+            # Two samplers would both take the same core, and a learner's bits depend on its threads.
+            alone = name == "rollout" and role.most == 1 and "foreign" not in models
+            takes = alone and bool(local_cores) and not (role.threads or gpus)
+            demands[name] = Demand(name, role.fewest, role.most, _amounts(role, gpus), threads, takes)
         if any(demands[name].gpus > 1 for name in learners):
             raise ClusterError("learner.gpus is for one rank, which uses one GPU. Raise learner.workers instead.")
         if any(demands[name].fewest > 1 and 0 < demands[name].gpus < 1 for name in learners):

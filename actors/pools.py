@@ -134,7 +134,8 @@ class RolloutPool(WorkerPool[RolloutActor]):
 
     async def _start_worker(self, worker: Actor[RolloutActor]) -> None:
         client, store = self._supervisor.starting(worker), await self._store.actor()
-        engine = await client.start(self._spec, store.remote, self._demand.threads, self._demand.gpus)
+        demand = self._demand
+        engine = await client.start(self._spec, store.remote, demand.threads, demand.gpus, demand.takes_idle_cores)
         if engine not in self._engines:
             self._engines.add(engine)
             message = f"{'Foreign engine' if self._foreign else 'Engine'}: {engine}"

@@ -23,12 +23,13 @@ class RolloutActor(BaseActor):
         self._environments = EnvClient()
         self._serving = False
 
-    async def start(self, spec: RolloutSpec, store: StoreActor, threads: int, gpus: float) -> str:
+    async def start(self, spec: RolloutSpec, store: StoreActor, threads: int, gpus: float, idle_cores: bool) -> str:
         """Load the models. Returns which engines it runs, and why."""
         await asyncio.to_thread(import_models)
         reduce_gc()
         share = gpus / len(spec.engines)  # they share the worker's devices, and so their memory
-        policies = [await self._load(each, store, threads, share) for each in spec.engines]
+        idle_cores = idle_cores and len(spec.engines) == 1
+        policies = [await self._load(each, store, threads, share, idle_cores) for each in spec.engines]
         self._environments.unrewarded = spec.unrewarded
         client = _StoreClient(store, self.name)
         self._worker = RolloutWorker(
@@ -37,14 +38,16 @@ class RolloutActor(BaseActor):
         self._environments.images = self._worker.images if spec.sends_row_images else None
         return ", ".join(dict.fromkeys("{} ({})".format(*choose_engine(each.config, gpus)) for each in spec.engines))
 
-    async def _load(self, spec: EngineSpec, store: StoreActor, threads: int, gpus: float) -> ServedPolicy:
+    async def _load(
+        self, spec: EngineSpec, store: StoreActor, threads: int, gpus: float, idle_cores: bool
+    ) -> ServedPolicy:
         model = await local_model(spec.model, store)
         parser = await asyncio.to_thread(spec.parser.load) if spec.parser else None
         chat = await asyncio.to_thread(Chat, model, spec.config.token_limit, spec.config.stop, parser, spec.legacy_chat)
         sampler = await local_model(spec.foreign, store) if spec.foreign else model
         name, _ = choose_engine(spec.config, gpus)
         chain = await store.chain_name(spec.policy_index)
-        engine = await open_engine(name, sampler, spec.sync, spec.config, threads, gpus, spec.images, chain)
+        engine = await open_engine(name, sampler, spec.sync, spec.config, threads, gpus, spec.images, chain, idle_cores)
         versions = None if spec.policy_index is None else Fetcher(store, spec.policy_index)
         return ServedPolicy(engine, chat, versions, spec.roles)
 

@@ -51,6 +51,12 @@ class Workload:
         path.write_text("".join(json.dumps({"prompt": row}) + "\n" for row in rows))  # the template adds three tokens
         return path
 
+    def wider(self, width: int) -> Path:
+        """The model with an MLP of this width."""
+        if not (folder := self.folder / f"model-{width}").exists():
+            _save_model(folder, width)
+        return folder
+
     def run(self, folder: Path, steps: int, seed: int, overrides: Sequence[str] = ()) -> Sample:
         """Train, and measure all steps but the first five."""
         tickets, recipe = folder.with_name(f"{folder.name}.tickets"), folder.with_name(f"{folder.name}.yaml")

@@ -20,31 +20,23 @@ from benchmarks.versus_trl_runs import MICRO_BATCH, QUICKSTART, TARGET, Job, off
 Side = Callable[[Job], Sample]
 
 TIMED = 10  # steps
-OTHER_LR = 2.5e-5
+OTHER_LR, _OTHER_STEPS = 2.5e-5, 16
 
 
-def _trial(side: Side, steps: int, lr: float = QUICKSTART.learner.lr) -> Side:
-    """A run under other settings, only for its time to the target."""
+def _at_other_lr(side: Side) -> Side:
+    """A run only for its time to the target. Offbeat runs to its end, so the run is short."""
 
     def take(job: Job) -> Sample:
-        scored = [version for version in job.scored if version <= steps]
-        return side(dataclasses.replace(job, steps=min(job.steps, steps), least=1, scored=scored, lr=lr))
+        scored = [version for version in job.scored if version <= _OTHER_STEPS]
+        return side(dataclasses.replace(job, steps=min(job.steps, _OTHER_STEPS), least=1, scored=scored, lr=OTHER_LR))
 
     return take
-
-
-def _finer(staleness: int, lr: float = QUICKSTART.learner.lr) -> dict[str, Side]:
-    """float16 shows an update eight times smaller than bfloat16 does. Offbeat runs to its end, so the run is short."""
-    side = partial(offbeat, staleness=staleness, dtype="float16")
-    return {f"Offbeat, float16, staleness {staleness}, lr {lr:g}": _trial(side, 14, lr)}
 
 
 # The runs of each part that learns. Parts asked for together share one table.
 LEARNING: dict[str, dict[str, Side]] = {
     "quickstart": {"Offbeat": offbeat, "TRL": trl},
-    **{f"staleness{staleness}": _finer(staleness) for staleness in (0, 1, 2)},
-    "offbeat_lr": _finer(2, OTHER_LR),
-    "trl_lr": {f"TRL, lr {OTHER_LR:g}": _trial(trl, QUICKSTART.run.steps, OTHER_LR)},
+    "other_lr": {f"Offbeat, lr {OTHER_LR:g}": _at_other_lr(offbeat), f"TRL, lr {OTHER_LR:g}": _at_other_lr(trl)},
 }
 TRL_SETTINGS: dict[str, Side] = {
     "As compared": trl,
@@ -102,11 +94,12 @@ def _steps(title: str, taken: dict[str, list[Sample]], count: int) -> Table:
             _each(taken[name], seconds),
             _each(taken["TRL"], seconds) / _each(taken[name], seconds),
             spread(taken[name], "start"),
+            spread(taken[name], "start") / spread(taken["TRL"], "start"),
             *(_each(taken[name], partial(mean, key)) for key in ("tokens", "equal")),
         ]
         for name in ("Offbeat", "TRL")
     ]
-    columns = ["", "Step, s", "Times faster", "Start-up, s", "Tokens a step", "Groups with equal rewards, a step"]
+    columns = ["", "Step, s", "Times faster", "Start-up, s", "Over TRL's", "Tokens a step", "Equal groups a step"]
     note = (
         f"The mean of the first {count} steps, from the first generation to that step's new weights. "
         "Offbeat skips the pass of a group whose rewards are all equal, since its gradient is zero."
@@ -134,13 +127,12 @@ def _target(taken: dict[str, list[Sample]]) -> Table:
         return run["ends"][reached - 1] if (reached := version(run)) else math.inf
 
     times = {name: _each(runs, seconds) for name, runs in taken.items()}
-    peers = [each for name, each in times.items() if name.startswith("TRL") and max(each.values) < math.inf]
-    best = min(peers, key=lambda each: each.median, default=None)
+    best = min(each.median for name, each in times.items() if name.startswith("TRL"))
     rows = [
         [
             name,
             times[name],
-            best and best / times[name],
+            best / times[name].median if best < math.inf else None,
             ", ".join(str(version(run) or f"over {len(run['ends'])}") for run in runs),
         ]
         for name, runs in taken.items()
@@ -151,7 +143,7 @@ def _target(taken: dict[str, list[Sample]]) -> Table:
         "temperature 1, so with a standard error of 0.044. Offbeat's time includes its checkpoints; TRL writes none."
         " A run that ends short of the target counts as infinitely slow."
     )
-    columns = ["", "Seconds", "Times faster than TRL's best", "Steps, by seed"]
+    columns = ["", "Seconds", "Median, times faster than TRL's best", "Steps, by seed"]
     return Table(f"Time to held-out reward {TARGET}", columns, rows, note)
 
 

@@ -51,21 +51,18 @@ class Job:
         return path
 
 
-def offbeat(job: Job, staleness: int = QUICKSTART.algorithm.max_staleness, dtype: str = "bfloat16") -> Sample:
+def offbeat(job: Job) -> Sample:
     """It runs to its end, with checkpoints and export. Its versions are scored afterwards."""
     overrides = [
         *(f"data.train={job.prompts()}", "data.shuffle=false", f"reward={ROOT / REWARDS[job.reward]}", "eval.sets={}"),
         *(f"run.seed={job.seed}", f"run.steps={job.steps}", f"learner.lr={job.lr}", "learner.schedule=constant"),
-        *(f"algorithm.max_staleness={staleness}", "rollout.gpus=0", "learner.gpus=0"),
-        *(f"model.name={QUICKSTART.model.name}", f"weight_sync.dtype={dtype}"),
+        *("rollout.gpus=0", "learner.gpus=0", f"model.name={QUICKSTART.model.name}"),
     ]
-    if staleness == 0:  # the two roles mostly take turns
-        overrides += ["learner.threads=2", "rollout.threads=2"]
     with PeakMemory() as memory:
         run = train("quickstart", job.folder, overrides, watch=memory.follow)
     metrics, chain = run.metrics, job.folder / "weights"
     ends = [(chain / f"{step + 1:08}.delta" / "manifest.json").stat().st_mtime - run.began for step in range(job.steps)]
-    held_out = held_out_rewards(chain, job.scored, job.seed, dtype)
+    held_out = held_out_rewards(chain, job.scored, job.seed)
     for large in ("checkpoints", "model", "weights"):
         shutil.rmtree(job.folder / large)
     size, groups = QUICKSTART.algorithm.group_size, QUICKSTART.algorithm.groups_per_step
@@ -142,12 +139,10 @@ def trl(job: Job, micro_batch: int = MICRO_BATCH, **changes: Any) -> Sample:
     }
 
 
-def held_out_rewards(
-    chain: Path, versions: Sequence[int], seed: int, dtype: str = "bfloat16"
-) -> list[tuple[int, float]]:
+def held_out_rewards(chain: Path, versions: Sequence[int], seed: int) -> list[tuple[int, float]]:
     """Each version with its reward, up to the first that reaches the target."""
     rewards = []
-    with scoring(seed, dtype) as score:
+    with scoring(seed) as score:
         for version in versions:
             rewards.append((version, score(chain, version)))
             if rewards[-1][1] >= TARGET:
@@ -156,16 +151,16 @@ def held_out_rewards(
 
 
 @contextlib.contextmanager
-def scoring(seed: int, dtype: str = "bfloat16", screen: bool = True) -> Iterator[Callable[[Path, int], float]]:
+def scoring(seed: int, screen: bool = True) -> Iterator[Callable[[Path, int], float]]:
     """`Scorer.score`, in a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda weights, version: pool.submit(_score, seed, dtype, weights, version, screen).result()
+        yield lambda weights, version: pool.submit(_score, seed, weights, version, screen).result()
 
 
-def _score(seed: int, dtype: str, weights: Path, version: int, screen: bool) -> float:
+def _score(seed: int, weights: Path, version: int, screen: bool) -> float:
     from benchmarks.versus_trl_scorer import scorer
 
-    evaluator = scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed, dtype)
+    evaluator = scorer(QUICKSTART.model.name, QUICKSTART.rollout.max_new_tokens, seed)
     return evaluator.score(weights, version, screen)
 
 

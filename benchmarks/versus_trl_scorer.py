@@ -30,11 +30,11 @@ SCREEN, HOPELESS = 32, 6
 
 
 class Scorer:
-    def __init__(self, model: str, max_new_tokens: int, seed: int, dtype: str) -> None:
+    def __init__(self, model: str, max_new_tokens: int, seed: int) -> None:
         source, config = ModelConfig(model), RolloutConfig(concurrency=arithmetic.HELD_OUT)
         threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 8)
         self._wait = asyncio.Runner().run
-        self._engine = self._wait(open_engine("embedded", source, WeightSyncConfig(dtype), config, threads, gpus=0))
+        self._engine = self._wait(open_engine("embedded", source, WeightSyncConfig(), config, threads, gpus=0))
         self._chat, self._sampling, self._seed = Chat(source), Sampling(max_new_tokens=max_new_tokens), seed
 
     def score(self, weights: Path, version: int, screen: bool) -> float:

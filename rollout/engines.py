@@ -49,16 +49,18 @@ async def open_engine(
     gpus: float | None = None,
     images: ImagesExpected = "no",
     chain: str | None = None,
+    idle_cores: bool = False,
 ) -> Engine:
     """An engine that serves version 0. `gpus` is the worker's share; None takes a whole GPU if one is visible.
 
     vLLM must know at start whether `images` can come. The embedded engine takes them in any case. Engines on one node
-    that name the same `chain` share a host copy, which only `catch_up.fetched` may then change.
+    that name the same `chain` share a host copy, which only `catch_up.fetched` may then change. With `idle_cores`,
+    the embedded engine adds a thread for each core that is idle.
     """
     if name == "embedded":
         from offbeat.rollout.embedded.engine import EmbeddedEngine
 
-        return await EmbeddedEngine.open(model, sync, config, threads, gpus, chain)
+        return await EmbeddedEngine.open(model, sync, config, threads, gpus, chain, idle_cores)
     if find_spec("vllm") is None:
         raise RolloutError("vLLM is not installed on this rollout node. Run `pip install 'offbeat[vllm]'` there.")
     from offbeat.rollout.vllm_engine.engine import VllmEngine

@@ -13,16 +13,19 @@ from benchmarks.gpu_check.part import Part
 from benchmarks.gpu_check.process import TIME_SPENT, run_parts
 from benchmarks.gpu_check.table import Row, Status, render
 
+_UNTIMED = {
+    "tests": "gpu_tests:without_vllm",
+    "gradients": "gradients:run",
+    "loop": "loop:run",
+    "fsdp": "fsdp:run",
+    "train": "recipe:tiny",
+}
 # In order: a limit in seconds, and the parts that run side by side under it, each with its function in this package.
 # A part that is timed runs alone. The others spend much of their time compiling FlexAttention, on the host.
 STAGES = [
     (60, {"machine": "machine:run"}),
-    (
-        200,
-        {"tests": "gpu_tests:without_vllm", "gradients": "gradients:run", "loop": "loop:run", "train": "recipe:tiny"},
-    ),
+    (200, _UNTIMED),
     (220, {"speed-large": "speed:large"}),  # the last that is sure of its whole limit within the budget
-    (100, {"fsdp": "fsdp:run"}),
     (80, {"sync": "sync:run"}),
     (150, {"memory": "memory:run"}),
     (150, {"speed": "speed:small"}),
@@ -32,7 +35,7 @@ STAGES = [
     (900, {"recipe": "recipe:gsm8k"}),
 ]
 PARTS = [name for _, functions in STAGES for name in functions]
-BUDGET = 520  # seconds for all the parts together, but for those that need a second GPU or vLLM
+BUDGET = 570  # seconds for all the parts together, but for those that need a second GPU or vLLM
 UNBUDGETED = ("mesh", "vllm-tests", "recipe")
 _LEAST = 15  # seconds; with less, a part would end during its imports
 

@@ -22,6 +22,7 @@ from offbeat.models.processor import image_token_id
 from offbeat.models.source import resolve
 from offbeat.rollout.config import RolloutConfig, RolloutError
 from offbeat.rollout.embedded.encoder import ImageEncoder
+from offbeat.rollout.embedded.idle_cores import IdleCores
 from offbeat.rollout.embedded.packed import Weights
 from offbeat.rollout.embedded.probe import PREFILL, choose_runner
 from offbeat.rollout.embedded.sampler import sample
@@ -44,10 +45,12 @@ class EmbeddedEngine:
         threads: int,
         gpus: float | None,
         chain: str | None = None,
+        idle_cores: bool = False,
     ) -> EmbeddedEngine:
         thread = ThreadPoolExecutor(1, "engine", initializer=_prepare_thread, initargs=(threads,))
         device = "cuda" if gpus != 0 and torch.cuda.is_available() else "cpu"
-        return await asyncio.wrap_future(thread.submit(cls, model, sync, config, device, thread, chain))
+        cores = IdleCores(threads) if idle_cores else None
+        return await asyncio.wrap_future(thread.submit(cls, model, sync, config, device, thread, chain, cores))
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class EmbeddedEngine:
         device: str,
         thread: ThreadPoolExecutor,
         chain: str | None = None,
+        cores: IdleCores | None = None,
     ) -> None:
         # Most CPUs multiply 16-bit matrices several times slower than 32-bit ones.
         self.module = load_model(
@@ -72,7 +76,7 @@ class EmbeddedEngine:
         self.runner = choose_runner(self.module, self._served, config.concurrency, share, routers)
         self._encoder = ImageEncoder(self.module, model, self._served, PREFILL[device])
         self._image_token = image_token_id(resolve(model))
-        self._config, self._thread = config, thread
+        self._config, self._thread, self._cores = config, thread, cores
         self._vocabulary = self.module.get_input_embeddings().weight.shape[0]
         self._readers: dict[Stream, asyncio.Queue[Chunk | OffbeatError]] = {}  # unfinished, in order of arrival
         self._stepping: asyncio.Task[None] | None = None
@@ -139,6 +143,8 @@ class EmbeddedEngine:
     def _step(self, streams: list[Stream]) -> list[tuple[Stream, Chunk | OffbeatError]]:
         if self._failure:
             raise self._failure
+        if self._cores and (threads := self._cores.threads()) != torch.get_num_threads():
+            torch.set_num_threads(threads)
         with torch.inference_mode():
             encoded = self._encoder.prepare(streams).items()
             notices = [(stream, error or Chunk([], [], self.version, encoding=True)) for stream, error in encoded]
