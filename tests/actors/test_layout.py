@@ -189,3 +189,18 @@ def test_the_rayjob_keeps_the_store_and_the_learner_on_steady_nodes_and_needs_no
     assert head["template"]["spec"]["containers"][0]["envFrom"] == [{"secretRef": {"name": "offbeat-bucket"}}]
     for group in head, learner:
         assert list(group["template"]["spec"]["nodeSelector"].values()) == ["on-demand"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cores", "rollout", "takes"),
+    [
+        (0, 8, {}, True),
+        (1, 8, {}, False),
+        (0, None, {}, False),
+        (0, 8, {"threads": 2}, False),
+        (0, 8, {"workers": 2}, False),
+    ],
+)
+def test_only_a_lone_rollout_worker_on_a_local_cpu_takes_idle_cores(gpus, cores, rollout, takes):
+    asked = demands(gpus, cores, rollout=rollout)
+    assert [name for name, each in asked.items() if each.takes_idle_cores] == ["rollout"] * takes

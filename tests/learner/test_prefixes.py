@@ -110,3 +110,9 @@ def test_ranks_keep_step_and_plan_each_row_once_behind_a_prefix_that_is_its_own_
             assert all(np.array_equal(each.inputs[:length], prefix.inputs) for each in own)
             assert tree.sources.min() >= length
             assert len(own) == 1 or len(tree.tokens) - length <= (limits.tokens + 1) // 2
+
+
+@pytest.mark.parametrize(("flex", "passes"), [(False, 4), (True, 2)])
+def test_long_replies_share_a_pass_only_where_that_takes_no_mask(flex, passes):
+    rows = [row([0] * 300, [member] * 3000) for member in range(4)]
+    assert pass_counts(stages(rows, Limits(8192), True, flex)) == [passes]
