@@ -206,3 +206,10 @@ def test_every_part_runs_on_a_bare_machine(tmp_path):
     assert passed >= {"gradients", "fsdp", "sync", "memory", "loop", "speed", "speed-large", "speed-moe"}
     listed = {case.partition(":")[0] for part, case, _, _ in rows if part == "| tests"}
     assert listed >= {"test_flex.py", "test_ranks.py", "test_swap.py", "test_engine_gpu.py"}
+
+
+@pytest.mark.slow
+def test_with_ray_a_whole_run_is_checked(tmp_path):
+    check = start_check(tmp_path, "--device", "cpu", "train")
+    table = check.communicate()[0]
+    assert check.returncode == 0 and "| train | offbeat audit | passed |" in table, table
