@@ -61,9 +61,7 @@ class Flex:
 
     def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Tensor:
         def pad(states: Tensor, length: int) -> Tensor:
-            """Token by token in memory, as the layers have it, so that no copy transposes."""
-            by_token = nn.functional.pad(states.transpose(1, 2), (0, 0, 0, 0, 0, length - states.shape[2]))
-            return by_token.contiguous().transpose(1, 2)
+            return nn.functional.pad(states, (0, 0, 0, length - states.shape[2])).contiguous()
 
         queries, keys = self.mask.seq_lengths
         with torch._dynamo.config.patch(recompile_limit=_COMPILATIONS):
