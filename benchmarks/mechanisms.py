@@ -40,12 +40,12 @@ def _cases(work: Workload) -> dict[str, Case]:
     slow_tools = f"env.options.step_seconds={4 * work.step_seconds}"
     wide = f"model.name={work.wider(_WIDE)}"
     return {
-        "long tail, staleness 2": Case(["streaming", "partial_rollouts", "sparse_sync"], shape(2)),
-        "long tail, staleness 0": Case(["streaming"], shape(0)),
-        "long prompt, staleness 4": Case(["shared_prefixes", "pacing"], long_prompt),
         "four waves, staleness 0": Case(["streaming"], [*long_prompt, *shape(0, 8, 4), "rollout.concurrency=8"], 3),
         "slow tools, staleness 8": Case(["partial_rollouts"], [*shape(8), slow_tools], 3),
         "wide model, staleness 0": Case(["sparse_sync"], [*one_turn(4), *shape(0, 1, 2), wide], 3),
+        "long tail, staleness 2": Case(["streaming", "partial_rollouts", "sparse_sync"], shape(2)),
+        "long tail, staleness 0": Case(["streaming"], shape(0)),
+        "long prompt, staleness 4": Case(["shared_prefixes", "pacing"], long_prompt),
     }
 
 
