@@ -21,7 +21,7 @@ _UNTIMED = {
     "train": "recipe:tiny",
 }
 # In order: a limit in seconds, and the parts that run side by side under it, each with its function in this package.
-# A part that is timed runs alone. The others spend much of their time compiling FlexAttention, on the host.
+# A benchmark among them runs alone. The others spend much of their time compiling FlexAttention, on the host.
 STAGES = [
     (60, {"machine": "machine:run"}),
     (200, _UNTIMED),

@@ -63,7 +63,8 @@ class Timings:
         folder_of(part, self.shape)
         began, learner = time.perf_counter(), learner_of(part, self.shape)
         chosen = learner.policy.attention
-        part.add(f"{name}, start", Status.MEASURED, f"{time.perf_counter() - began:.0f} s; the probe chose {chosen}")
+        result = f"{time.perf_counter() - began:.0f} s; the probe chose {chosen}"
+        part.check(f"{name}, start", chosen == ("flex" if part.gpu else "blocked"), result)
         self._time_learner(learner, f"{chosen}", self.sizes)
         if self.variants:
             self._time_variants(learner)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import os
 import time
+from pathlib import Path
 
 import psutil
 
 _WINDOW = 0.1  # seconds; the kernel counts idle time in hundredths
 _NOISE = 0.35  # of a core that others may use, and it still counts as idle
+_QUOTAS = Path("/sys/fs/cgroup/cpu.max"), Path("/sys/fs/cgroup/cpu/cpu.cfs_quota_us")  # cgroup v2 and v1
 
 
 class IdleCores:
@@ -18,6 +20,9 @@ class IdleCores:
         self._cores = (
             sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         )
+        # Under a container's quota, the host's idle cores are not ours to take.
+        limited = any(path.exists() and path.read_text().split()[0] not in ("max", "-1") for path in _QUOTAS)
+        self._most = own if limited else len(self._cores)
         self._last = self._read()
 
     def threads(self) -> int:
@@ -25,7 +30,7 @@ class IdleCores:
         if time.monotonic() - self._last[0] >= _WINDOW:
             (began, before), (now, after) = self._last, self._read()
             free = math.floor((after - before) / (now - began) + _NOISE)
-            self._threads, self._last = max(self._own, min(free, len(self._cores))), (now, after)
+            self._threads, self._last = max(self._own, min(free, self._most)), (now, after)
         return self._threads
 
     def _read(self) -> tuple[float, float]:

@@ -25,6 +25,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(
         idle_cores, "time", SimpleNamespace(monotonic=lambda: state.now, process_time=lambda: state.ours)
     )
+    monkeypatch.setattr(idle_cores, "_QUOTAS", [])
     return run
 
 
@@ -40,3 +41,14 @@ def test_a_moment_too_short_to_measure_changes_nothing(machine):
     cores = idle_cores.IdleCores(own=1)
     machine(0.01, 1, 0)
     assert cores.threads() == 1
+
+
+@pytest.mark.parametrize(
+    ("quota", "threads"), [("max 100000\n", 4), ("-1\n", 4), ("200000 100000\n", 1), ("50000\n", 1)]
+)
+def test_under_a_quota_no_core_counts_as_idle(machine, monkeypatch, tmp_path, quota, threads):
+    (tmp_path / "quota").write_text(quota)
+    monkeypatch.setattr(idle_cores, "_QUOTAS", [tmp_path / "absent", tmp_path / "quota"])
+    cores = idle_cores.IdleCores(own=1)
+    machine(0.2, 1, 0)
+    assert cores.threads() == threads
