@@ -37,12 +37,12 @@ def _scaled_by_one_more(states: Tensor, weight: Tensor, epsilon: float) -> Tenso
 def _fused_form(layer: nn.Module) -> tuple[Norm, float] | None:
     """The form that gives what this layer gives on random numbers, large and small, and its epsilon."""
     epsilon = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
-    shapes = {name: each.shape for name, each in layer.state_dict().items()} if isinstance(epsilon, float) else {}
-    if not type(layer).__name__.endswith("RMSNorm") or list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+    if not (type(layer).__name__.endswith("RMSNorm") and isinstance(epsilon, float)):
         return None
-    assert epsilon is not None
+    if list(layer.state_dict()) != ["weight"] or layer.weight.ndim != 1:
+        return None
     random = torch.Generator().manual_seed(0)
-    weight, *rows = torch.randn(4, *shapes["weight"], generator=random, dtype=torch.float32, device="cpu")
+    weight, *rows = torch.randn(4, len(layer.weight), generator=random, dtype=torch.float32, device="cpu")
     states = torch.stack([row * size for row, size in zip(rows, (epsilon**0.5, 1, 1e4), strict=True)])[None]
     try:
         expected = functional_call(layer, {"weight": weight}, states)
